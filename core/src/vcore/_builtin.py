@@ -1,0 +1,28 @@
+"""The core's own components, registered as any plugin's are."""
+
+from vcore.plugins import Component, hookimpl
+
+VCORE_API = 1
+
+
+@hookimpl
+def vcore_attention_backends() -> list[Component]:
+    return [Component("dense", "vcore.dense:Dense", "Exact attention on PyTorch's fastest kernel")]
+
+
+@hookimpl
+def vcore_validators() -> list[Component]:
+    return [
+        Component("limits", "vcore.validator:Limits", "Refuses absurd sizes"),
+        Component("finite", "vcore.validator:Finite", "Stops at NaN or infinity"),
+    ]
+
+
+@hookimpl
+def vcore_commands() -> list[Component]:
+    return [
+        Component("run", "vcore.cli.run:run", "Generate video from a prompt"),
+        Component("plugins", "vcore.cli.plugins:plugins", "List installed plugins"),
+        Component("doctor", "vcore.cli.doctor:doctor", "Check versions, devices and kernels"),
+        Component("compare", "vcore.cli.compare:compare", "Measure PSNR and SSIM between two videos"),
+    ]

@@ -1,0 +1,92 @@
+"""Where unstated settings come from: vcore.json, then the checkpoint's own files, then a preset."""
+
+import logging
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from vcore.checkpoint import Checkpoint
+from vcore.errors import VcoreError, suggest
+from vcore.media.image import read_image
+from vcore.model import Model, Preset
+from vcore.request import Request
+
+log = logging.getLogger("vcore")
+
+FILE = "vcore.json"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The contents of a checkpoint's vcore.json."""
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    model_options: dict[str, Any] = field(default_factory=dict)
+    attention: str | None = None
+    attention_options: dict[str, Any] = field(default_factory=dict)
+
+
+def read_stored(checkpoint: Checkpoint) -> Stored:
+    if not checkpoint.has(FILE):
+        return Stored()
+    values, path = checkpoint.config(FILE), checkpoint.folder / FILE
+    version = values.pop("version", None)
+    if version != VERSION:
+        newer = isinstance(version, int) and version > VERSION
+        why = f"is of version {version}, which needs a newer vcore" if newer else f'needs "version": {VERSION}'
+        raise VcoreError(f"{path} {why}")
+    model_options = {"sampler": values.pop("sampler")} if "sampler" in values else {}
+    attention, options = values.pop("attention", None), values.pop("attention_options", {})
+    if not isinstance(attention, str | None) or not isinstance(options, dict) or (options and not attention):
+        raise VcoreError(f"{path}: attention must be a backend's name, and attention_options an object beside it")
+    return Stored(values, model_options, attention, options)
+
+
+class Defaults:
+    def __init__(self, model: Model, stored: Stored, preset: str | None) -> None:
+        self._model = model
+        known = model.request_type.model_fields.keys() - {"prompt", "image", "latents"}
+        for name in stored.settings.keys() - known:
+            raise VcoreError(f"{model.checkpoint.folder / FILE}: unknown setting {name!r}. {suggest(name, known)}")
+        self.preset, guessed = self._choose(preset)
+        self._layers = [self.preset.settings, model.checkpoint_settings(), stored.settings]
+        self._guessed = guessed
+
+    def _choose(self, name: str | None) -> tuple[Preset, bool]:
+        presets = {preset.name: preset for preset in self._model.presets()}
+        if name is not None:
+            if name not in presets:
+                raise VcoreError(f"no preset named {name!r} fits this checkpoint. {suggest(name, presets)}")
+            return presets[name], False
+        hub_id = (self._model.checkpoint.hub_id or "").lower()
+        for preset in presets.values():
+            if hub_id in map(str.lower, preset.hub_ids):
+                return preset, False
+        return next(iter(presets.values())), len(presets) > 1
+
+    def _mention_guess(self, given: Mapping[str, Any]) -> None:
+        """Say once that the base preset was taken, if another would have made a different video."""
+        settled = {name for layer in (*self._layers[1:], given) for name in layer}
+        others = [
+            preset.name
+            for preset in self._model.presets()
+            if any(value != self.preset.settings.get(n) for n, value in preset.settings.items() if n not in settled)
+        ]
+        if self._guessed and others:
+            self._guessed = False
+            log.warning(f"using the preset {self.preset.name}; {', '.join(others)} would also fit (--preset)")
+
+    def resolve(self, given: Mapping[str, Any]) -> Request:
+        given = {name: value for name, value in given.items() if value is not None}
+        if "image" in given:
+            given["image"] = read_image(given["image"])
+        values = self._model.merge_settings([{"seed": secrets.randbelow(2**31)}, *self._layers, given])
+        request = self._model.request_type.parse(values, "request")
+        self._mention_guess(given)
+        if request.image and not given.keys() & {"height", "width"}:
+            aspect = request.image.width / request.image.height
+            height, width = self._model.size_rule.fit(request.height * request.width, aspect)
+            request = request.model_copy(update={"height": height, "width": width})
+        return request

@@ -1,0 +1,127 @@
+"""The attention-backend interface, and the handle through which a DiT uses whichever backend is chosen."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vcore.options import Configurable
+
+__all__ = ["Attention", "AttentionBackend", "Call", "Case", "Geometry", "Plan", "SelfAttention"]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The self-attention that a DiT does.
+
+    `grid` counts video tokens in time, height and width. `first_frame` is the grid's offset in a longer clip.
+    `text_length` real text tokens follow the video tokens in models that attend to both at once.
+    """
+
+    grid: tuple[int, int, int]
+    layers: int
+    heads: int
+    head_dim: int
+    first_frame: int = 0
+    text_length: int = 0
+
+
+@dataclass(frozen=True)
+class Case:
+    """Everything that decides whether, and with which kernel, a backend can run."""
+
+    geometry: Geometry
+    device: torch.device
+    dtype: torch.dtype
+    steps: int = 1
+    needs_grad: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a backend works out once for a case. Backends subclass it to keep their tables.
+
+    `order[i]` is the raster index of the video token at position `i`; None keeps raster order.
+    """
+
+    case: Case
+    order: Tensor | None
+
+    @cached_property
+    def inverse(self) -> Tensor | None:
+        return None if self.order is None else self.order.argsort()
+
+
+@dataclass(frozen=True)
+class Call:
+    """What comes with q, k and v.
+
+    `hidden` is the input of their projections, [batch, tokens, width]. `weights` is the module that the backend made
+    for this layer. `head_offset` is the model's number for the first head given. `state` lasts for one request, CFG
+    branch and expert.
+    """
+
+    plan: Plan
+    step: int
+    layer: int
+    hidden: Tensor | None
+    weights: nn.Module | None
+    head_offset: int
+    state: dict[Any, Any]
+
+
+class AttentionBackend(Configurable, ABC):
+    """A way to compute self-attention. It keeps nothing about a request on itself."""
+
+    def unsupported(self, case: Case) -> str | None:
+        """Why this case cannot run, or None if it can."""
+        return None
+
+    @abstractmethod
+    def kernel(self, case: Case) -> str:
+        """The name of the kernel that will run, for the log."""
+
+    def plan(self, case: Case) -> Plan:
+        return Plan(case, None)
+
+    def layer_weights(self, heads: int, head_dim: int) -> nn.Module | None:
+        """The weights that the backend needs in each layer. They load from the checkpoint with the DiT's."""
+        return None
+
+    @abstractmethod
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
+        """All of [batch, tokens, heads, head_dim], with video tokens in the plan's order and then any text."""
+
+
+@dataclass
+class Attention:
+    """A backend and its plan, bound to one request, CFG branch and expert. The sampler sets `step`."""
+
+    backend: AttentionBackend
+    plan: Plan
+    step: int = 0
+    state: dict[Any, Any] = field(default_factory=dict)
+
+    def enter(self, x: Tensor, dim: int = 1) -> Tensor:
+        """Put a per-token input, given in raster order, in the order that the blocks work in."""
+        return x if self.plan.order is None else x.index_select(dim, self.plan.order)
+
+    def leave(self, x: Tensor, dim: int = 1) -> Tensor:
+        """Undo `enter`."""
+        return x if self.plan.inverse is None else x.index_select(dim, self.plan.inverse)
+
+
+class SelfAttention(nn.Module):
+    """The place in a block where the backend runs, and where its weights for that layer live."""
+
+    def __init__(self, layer: int, heads: int, head_dim: int) -> None:
+        super().__init__()
+        self.layer, self.heads, self.head_dim = layer, heads, head_dim
+        self.weights: nn.Module | None = None
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, hidden: Tensor, attention: Attention) -> Tensor:
+        call = Call(attention.plan, attention.step, self.layer, hidden, self.weights, 0, attention.state)
+        return attention.backend.attend(q, k, v, call)

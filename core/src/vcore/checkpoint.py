@@ -1,0 +1,102 @@
+"""A checkpoint in diffusers' layout: a local folder, or a hub repository fetched as its files are needed."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from vcore import _hub
+from vcore._registry import hints, registry
+from vcore.errors import VcoreError, listing, suggest
+from vcore.files import read_json
+from vcore.tensorfile import StoredTensor, read_header
+
+__all__ = ["Checkpoint"]
+
+_CONFIGS = ("model_index.json", "vcore.json", "*/config.json", "*/*_config.json", "*/*.safetensors.index.json")
+_WEIGHTS = ("diffusion_pytorch_model.safetensors", "model.safetensors")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    hub_id: str | None = None
+    notice: str = ""
+
+    @classmethod
+    def open(cls, source: str | os.PathLike[str] | None = None) -> Self:
+        """Open a registered name, a folder or a hub id, in that order. Only configuration files are fetched."""
+        name = hints()["default checkpoint"] if source is None else os.fspath(source)
+        location, notice = name, ""
+        named = {*registry().claims("checkpoint"), *hints()["checkpoint"]}
+        if name in named and not isinstance(source, os.PathLike):
+            entry = registry().load("checkpoint", name)
+            location, notice = os.fspath(entry.location), entry.notice
+        folder = Path(location).expanduser()
+        if folder.is_file():
+            raise VcoreError(f"{name} is a file; a checkpoint is the folder that holds model_index.json")
+        if location and folder.is_dir():
+            checkpoint = cls(name, folder.absolute(), None, notice)
+        elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", location) and not isinstance(source, os.PathLike):
+            checkpoint = cls(name, _hub.fetch(location, _CONFIGS), location, notice)
+        else:
+            near = "" if os.sep in name else f" {suggest(name, named)}"
+            raise VcoreError(f"{name!r} is not a folder, a hub id (owner/name) or a checkpoint's name.{near}")
+        if not checkpoint.has("model_index.json"):
+            raise VcoreError(
+                f"{name} has no model_index.json. vcore reads checkpoints in diffusers' layout, "
+                "whose hub ids often end in -Diffusers"
+            )
+        return checkpoint
+
+    def has(self, file: str) -> bool:
+        return (self.folder / file).is_file()
+
+    def config(self, file: str) -> dict[str, Any]:
+        return read_json(self.folder / file)
+
+    @property
+    def index(self) -> dict[str, Any]:
+        return self.config("model_index.json")
+
+    def fetch(self, patterns: Sequence[str]) -> None:
+        """Download the files that match, from the commit that the configuration came from."""
+        if self.hub_id:
+            _hub.fetch(self.hub_id, patterns, commit=self.folder.name)
+
+    def _weight_map(self, part: str) -> dict[str, str]:
+        for index in (f"{part}/{name}.index.json" for name in _WEIGHTS):
+            if self.has(index):
+                files = self.config(index).get("weight_map")
+                plain = isinstance(files, dict) and all(
+                    isinstance(f, str) and Path(f).name == f for f in files.values()
+                )
+                if not files or not plain:
+                    raise VcoreError(f"{self.folder / index}: weight_map must name files in its own folder")
+                return files
+        return {}
+
+    def weight_files(self, part: str) -> list[str]:
+        """The files that may hold a part's weights: its shards, and the usual names of a single file."""
+        return [f"{part}/{name}" for name in (*sorted(set(self._weight_map(part).values())), *_WEIGHTS)]
+
+    def tensors(self, part: str) -> dict[str, StoredTensor]:
+        """Every tensor of a part whose files have been fetched."""
+        shards = [f"{part}/{name}" for name in sorted(set(self._weight_map(part).values()))]
+        single = [f"{part}/{name}" for name in _WEIGHTS if self.has(f"{part}/{name}")][:1]
+        # Some trainers export one file and leave the base model's index beside it.
+        files = shards if any(map(self.has, shards)) else single or shards
+        if not files:
+            pickles = [p.name for p in (self.folder / part).glob("*") if p.suffix in (".bin", ".pt", ".pth", ".ckpt")]
+            why = f". vcore does not open pickled weights ({listing(pickles)}); convert them" if pickles else ""
+            raise VcoreError(f"{self.folder / part} has no {' or '.join(_WEIGHTS)}{why}")
+        tensors: dict[str, StoredTensor] = {}
+        for file in files:
+            header = read_header(self.folder / file)
+            if twice := tensors.keys() & header.keys():
+                raise VcoreError(f"{self.folder / file} repeats tensors of another shard: {listing(sorted(twice))}")
+            tensors |= header
+        return tensors

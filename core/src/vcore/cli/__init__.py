@@ -1,0 +1,75 @@
+"""The `vcore` command. It imports only the subcommand that is asked for."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from vcore._registry import registry
+from vcore.errors import VcoreError
+
+
+def _usage() -> str:
+    lines = [f"  {name:<10} {claims[0][1].summary}" for name, claims in registry().claims("command").items()]
+    return "\n".join(
+        [
+            "Usage: vcore COMMAND [OPTIONS]\n\nGenerate video with diffusion transformers.\n\nCommands:",
+            *lines,
+            '\nTry: vcore run "a red ball bouncing in the snow"\nMore: vcore COMMAND --help, vcore --version',
+        ]
+    )
+
+
+def _dashed(arguments: Sequence[str]) -> list[str]:
+    """Read --num_frames as --num-frames."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    dashed = []
+    for argument in arguments[:end]:
+        flag, equals, value = argument.partition("=")
+        is_flag = flag.startswith("--") and flag[2:].replace("-", "_").isidentifier()
+        dashed.append(flag.replace("_", "-") + equals + value if is_flag else argument)
+    return [*dashed, *arguments[end:]]
+
+
+def _dispatch(arguments: Sequence[str]) -> None:
+    if not arguments or arguments[0] in ("-h", "--help"):
+        return print(_usage())
+    if arguments[0] == "--version":
+        import vcore
+
+        return print(f"vcore {vcore.__version__}")
+    import typer
+
+    name, app = arguments[0], registry().load("command", arguments[0])
+    if not isinstance(app, typer.Typer):
+        function, app = app, typer.Typer(add_completion=False, rich_markup_mode=None)
+        app.command(name, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})(function)
+    try:
+        typer.main.get_command(app).main(_dashed(arguments[1:]), prog_name=f"vcore {name}")
+    except SystemExit as end:
+        if end.code:
+            raise
+    return None
+
+
+def _terminate(number: int, frame: object) -> NoReturn:
+    sys.exit(128 + number)  # Unwinds, so that a partial file is removed.
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    from vcore.cli.terminal import say, showing_log
+
+    previous = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        with showing_log():
+            _dispatch(sys.argv[1:] if arguments is None else arguments)
+    except VcoreError as error:
+        if os.environ.get("VCORE_TRACEBACK"):
+            raise
+        say(f"error: {error}")
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,56 @@
+"""Names output files after their prompts."""
+
+import hashlib
+import itertools
+import json
+import os
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from vcore.errors import VcoreError
+from vcore.request import Request
+
+# Where a video was computed does not make it a different video.
+_INCIDENTAL = ("device", "kernels", "attention_kernel")
+
+
+def slug(prompt: str) -> str:
+    """Letters and digits of any script, joined by dashes and short enough for any file system."""
+    words = re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", prompt).lower())
+    return "-".join(words).encode()[:60].decode(errors="ignore").strip("-") or "video"
+
+
+def is_folder(output: str) -> bool:
+    path = Path(output).expanduser()
+    return output.endswith(("/", os.sep)) or os.path.isdir(path) or not path.suffix  # noqa: PTH112 (never raises)
+
+
+def free_name(folder: Path, request: Request, suffix: str) -> Path:
+    stem = f"{slug(request.prompt)}-{request.seed}"
+    names = (folder / f"{stem}{f'-{count}' if count > 1 else ''}{suffix}" for count in itertools.count(1))
+    return next(path for path in names if not os.path.lexists(path))
+
+
+class RowNames:
+    """Names that end in a digest of what was asked for, so a finished row is recognised even if rows have moved."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._seen = folder, Counter[str]()
+        try:
+            files = list(folder.iterdir()) if folder.is_dir() else []
+        except OSError as error:
+            raise VcoreError(f"cannot read {folder}: {error.strerror}") from None
+        self._existing = {path.name.rpartition("-")[2]: path for path in files}
+
+    def name(self, number: int, request: Request, plan: Mapping[str, Any], seeded: bool, suffix: str) -> Path:
+        asked = {key: value for key, value in plan.items() if key not in _INCIDENTAL and (seeded or key != "seed")}
+        if request.image:
+            asked["image"] = hashlib.sha256(request.image.tobytes()).hexdigest()
+        text = json.dumps(asked, sort_keys=True)
+        self._seen[text] += 1
+        ending = hashlib.sha256(f"{text}{self._seen[text]}".encode()).hexdigest()[:12] + suffix
+        return self._existing.get(ending, self._folder / f"{number:04d}-{slug(request.prompt)}-{ending}")

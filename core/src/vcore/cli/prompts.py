@@ -1,0 +1,135 @@
+"""Reads a prompts file: text, CSV, JSON or JSON Lines."""
+
+import csv
+import difflib
+import io
+import logging
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vcore.cli.config import setting_name
+from vcore.errors import VcoreError, listing
+from vcore.files import parse_json, read_text
+
+log = logging.getLogger("vcore")
+
+MAX_ROWS = 100_000
+_DELIMITERS = ",;\t|"
+_TEXT_SETTINGS = ("prompt", "negative_prompt", "image")
+
+Records = Iterator[tuple[str, Any]]
+
+
+@dataclass(frozen=True)
+class Row:
+    where: str
+    settings: dict[str, Any]
+
+
+def _lines(text: str, path: Path) -> Records:
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            yield f"line {number}", line
+
+
+def _json_lines(text: str, path: Path) -> Records:
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            yield f"line {number}", parse_json(line, path, number)
+
+
+def _json(text: str, path: Path) -> Records:
+    if re.match(r"\s*\{.*\}[ \t]*\n\s*\{", text):
+        yield from _json_lines(text, path)
+        return
+    rows = parse_json(text, path)
+    if isinstance(rows, dict):
+        rows = rows.get("data", [rows])
+    if not isinstance(rows, list):
+        raise VcoreError(f'{path} must hold a list of rows, or {{"data": [rows]}}')
+    for number, row in enumerate(rows, 1):
+        yield f"row {number}", row
+
+
+def _find_header(lines: list[str], path: Path) -> tuple[int, str]:
+    """The line that has a prompt column, which may stand below a title, and its delimiter."""
+    for number, line in enumerate(lines[:50]):
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if "prompt" in map(setting_name, cells):
+                return number, delimiter
+    raise VcoreError(f"{path} needs a header row with a column named prompt or caption. For bare prompts, use .txt")
+
+
+def _cell(name: str, text: str, delimiter: str) -> str:
+    # Where commas are decimal marks, spreadsheets separate columns with something else.
+    decimal = delimiter != "," and name not in _TEXT_SETTINGS and re.fullmatch(r"\d+,(\d{1,2}|\d{4,})", text)
+    return text.replace(",", ".") if decimal else text
+
+
+def _table(text: str, path: Path) -> Records:
+    lines = text.split("\n")
+    start = 0
+    try:
+        start, delimiter = _find_header(lines, path)
+        table = io.StringIO("\n".join(lines[start:]))
+        reader = csv.reader(table, delimiter=delimiter, skipinitialspace=True, strict=True)
+        header = [setting_name(cell) for cell in next(reader)]
+        if twice := {name for name in header if name and header.count(name) > 1}:
+            raise VcoreError(f"{path} has more than one column for {listing(sorted(twice))}")
+        for cells in reader:
+            where, cells = f"line {start + reader.line_num}", [cell.strip() for cell in cells]
+            if any(cells[len(header) :]):
+                advice = f"Put double quotes around text that holds {delimiter!r}"
+                raise VcoreError(f"{path}, {where} has {len(cells)} cells under {len(header)} headings. {advice}")
+            if any(cells) and list(map(setting_name, cells)) != header:
+                filled = [(name, cell) for name, cell in zip(header, cells, strict=False) if cell]
+                yield where, {name: _cell(name, cell, delimiter) for name, cell in filled}
+    except csv.Error as error:
+        raise VcoreError(f"{path} is not valid CSV ({error}). Check its double quotes") from None
+
+
+_READERS = {".txt": _lines, "": _lines, ".csv": _table, ".tsv": _table, ".json": _json, ".jsonl": _json_lines}
+
+
+def _settings(record: Any, where: str, folder: Path) -> dict[str, Any]:
+    record = {"prompt": record} if isinstance(record, str) else record
+    if not isinstance(record, dict):
+        raise VcoreError(f"{where} must be a prompt or an object, not {type(record).__name__}")
+    pairs = [(setting_name(key), value) for key, value in record.items() if value is not None]
+    settings = dict(pairs)
+    if any(settings[name] != value for name, value in pairs if isinstance(value, str | int)):
+        raise VcoreError(f"{where} gives one setting twice, under different names")
+    if not isinstance(prompt := settings.get("prompt"), str) or not prompt.strip():
+        raise VcoreError(f"{where} has no text under prompt or caption")
+    settings["prompt"] = prompt.strip()
+    if image := settings.pop("image", None):
+        file = folder / Path(str(image)).expanduser()
+        settings["image"] = file if file.exists() else folder / str(image).replace("\\", "/")
+    return settings
+
+
+def read_prompts(path: Path, known: Collection[str]) -> list[Row]:
+    """Each row's prompt and own settings. Columns outside `known` get a warning, or an error if they look mistyped."""
+    if (reader := _READERS.get(path.suffix.lower())) is None:
+        raise VcoreError(f"{path}: a prompts file ends in {', '.join(filter(None, _READERS))}")
+    rows = []
+    others: set[str] = set()
+    for place, record in reader(read_text(path), path):
+        where = f"{path}, {place}"
+        settings = _settings(record, where, path.parent)
+        for name in settings.keys() - known - others:
+            if near := difflib.get_close_matches(name, known, 1, 0.75):
+                raise VcoreError(f"{where}: unknown setting {name!r}. Did you mean {near[0]!r}?")
+            others.add(name)
+        rows.append(Row(where, {name: value for name, value in settings.items() if name in known}))
+        if len(rows) > MAX_ROWS:
+            raise VcoreError(f"{path} has more than {MAX_ROWS:,} rows, which is the limit")
+    if not rows:
+        raise VcoreError(f"{path} holds no prompts")
+    if others:
+        log.warning(f"{path}: these columns are not settings, and are not used: {listing(map(repr, sorted(others)))}")
+    return rows

@@ -1,0 +1,114 @@
+"""Reads text as people save it, and writes files whole or not at all."""
+
+import codecs
+import json
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from vcore.errors import VcoreError
+
+__all__ = ["atomic_write", "check_writable", "parse_json", "read_json", "read_text"]
+
+MAX_TEXT_BYTES = 64 << 20
+LFS_POINTER = b"version https://git-lfs"
+LFS_ADVICE = "is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository"
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def _decode(data: bytes, path: Path) -> str:
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and b"\0" in data:
+        encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+    # Western Windows programs write cp1252, where accents and curly quotes stand among ASCII letters. Long runs of
+    # high bytes mean another code page, which cannot be told from its neighbours.
+    high = bytes(byte >> 7 for byte in data)
+    if encoding == "utf-8" and b"\1\1\1\1" not in high and not {0x81, 0x8D, 0x8F, 0x90, 0x9D} & set(data):
+        return data.decode("cp1252")
+    raise VcoreError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8")
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, UTF-16, UTF-32 or Windows-1252 text, without byte-order marks and with `\\n` for every line ending."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise VcoreError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_TEXT_BYTES:
+        raise VcoreError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB, the limit for text files")
+    if data.startswith(LFS_POINTER):
+        raise VcoreError(f"{path} {LFS_ADVICE}")
+    text = _decode(data, path)
+    if "\0" in text:
+        raise VcoreError(f"{path} is not a text file")
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\n\ufeff", "\n").lstrip("\ufeff").removesuffix("\x1a")
+
+
+def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise VcoreError(f"{path}, line {first_line + error.lineno - 1}: not valid JSON: {error.msg}") from None
+    except (RecursionError, ValueError) as error:
+        raise VcoreError(f"{path}: not valid JSON: {error}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A file that holds one JSON object."""
+    if not isinstance(value := parse_json(read_text(path), path), dict):
+        raise VcoreError(f"{path} must hold a JSON object, not {type(value).__name__}")
+    return value
+
+
+def _exists(path: Path) -> VcoreError:
+    return VcoreError(f"{path} already exists. Choose another name, or ask to overwrite it")
+
+
+def check_writable(path: Path, overwrite: bool = False) -> None:
+    """Fail now if `atomic_write` would fail later. Leaves nothing behind."""
+    try:
+        if path.exists() and not path.is_file():
+            raise VcoreError(f"cannot write {path}: it is not a regular file")
+        if os.path.lexists(path) and not overwrite:
+            raise _exists(path)
+        with tempfile.TemporaryFile(dir=next(folder for folder in path.absolute().parents if folder.exists())):
+            pass
+    except OSError as error:
+        raise VcoreError(f"cannot write {path}: {error.strerror}") from None
+
+
+@contextmanager
+def atomic_write(path: Path, overwrite: bool = False) -> Iterator[Path]:
+    """Yield a temporary path that becomes `path` if the block succeeds, and vanishes otherwise."""
+    check_writable(path, overwrite)
+    partial = path.with_name(f".vcore-{secrets.token_hex(6)}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        if os.path.lexists(path) and not overwrite:
+            kept = partial.replace(path.with_name(f"{path.stem[:100]}-{secrets.token_hex(3)}{path.suffix}"))
+            raise VcoreError(f"{path} appeared while it was being written. The new file is {kept}")
+        partial.replace(path)
+    except OSError as error:
+        raise VcoreError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        partial.unlink(missing_ok=True)

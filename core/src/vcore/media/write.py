@@ -1,0 +1,130 @@
+"""Writes frames as MP4, GIF or PNG, encoding on another thread while more frames are being made."""
+
+import json
+import queue
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, PngImagePlugin
+
+from vcore.errors import VcoreError
+from vcore.files import atomic_write, check_writable
+
+__all__ = ["SUFFIXES", "check_output", "write_video"]
+
+METADATA_VERSION = 1
+MAX_GIF_FPS = 50
+_BT709, _LIMITED_RANGE = 1, 1
+
+Pixels = NDArray[np.uint8]
+
+
+def _write_mp4(path: Path, frames: Iterator[Pixels], fps: float, comment: str) -> None:
+    import av
+    from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
+
+    # Without accurate rounding, FFmpeg's conversion darkens every frame by a level or two.
+    careful = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP
+    reformatter = VideoReformatter()
+    with av.open(str(path.absolute()), "w", format="mp4", options={"movflags": "+faststart"}) as container:
+        container.metadata["comment"] = comment
+        options = {"crf": "17", "preset": "veryfast"}
+        stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
+        codec = stream.codec_context
+        codec.pix_fmt, codec.color_range, codec.thread_type = "yuv420p", _LIMITED_RANGE, "FRAME"
+        codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
+        for number, pixels in enumerate(frames):
+            if number == 0:
+                codec.height, codec.width = pixels.shape[:2]
+            frame = reformatter.reformat(
+                av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24"),
+                format="yuv420p",
+                dst_colorspace=Colorspace.ITU709,
+                dst_color_range=_LIMITED_RANGE,
+                interpolation=careful,
+            )
+            frame.pts = number
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+
+
+def _write_gif(path: Path, frames: Iterator[Pixels], fps: float, comment: str) -> None:
+    first, *rest = (Image.fromarray(pixels).quantize(method=Image.Quantize.MEDIANCUT) for pixels in frames)
+    # A GIF counts hundredths of a second. Rounding the times, not the gaps, keeps the clip's length.
+    gaps = np.diff(np.round(np.arange(len(rest) + 2) * 100 / fps)).astype(int) * 10
+    duration = gaps.tolist() if rest else int(gaps[0])
+    first.save(path, "GIF", save_all=True, append_images=rest, duration=duration, loop=0, comment=comment)
+
+
+def _write_png(path: Path, frames: Iterator[Pixels], fps: float, comment: str) -> None:
+    [pixels] = frames
+    info = PngImagePlugin.PngInfo()
+    info.add_text("comment", comment)
+    Image.fromarray(pixels).save(path, "PNG", pnginfo=info)
+
+
+_WRITERS: dict[str, Callable[[Path, Iterator[Pixels], float, str], None]] = {
+    ".mp4": _write_mp4,
+    ".gif": _write_gif,
+    ".png": _write_png,
+}
+SUFFIXES = tuple(_WRITERS)
+
+
+def check_output(path: Path, num_frames: int, fps: float, overwrite: bool = False) -> None:
+    """Fail now if `write_video` would fail later."""
+    suffix = path.suffix.lower()
+    if suffix not in _WRITERS:
+        raise VcoreError(f"cannot write {path}: the name must end in .mp4, .gif or, for one frame, .png")
+    if suffix == ".png" and num_frames != 1:
+        raise VcoreError(f"cannot write {path}: a PNG holds one frame, not {num_frames}. Use .mp4 or .gif")
+    if suffix == ".gif" and fps > MAX_GIF_FPS:
+        raise VcoreError(f"cannot write {path}: a GIF plays at most {MAX_GIF_FPS} frames a second, not {fps:g}")
+    check_writable(path, overwrite)
+
+
+class _Abandoned(Exception):
+    """Tells the encoder that the frames will not be completed."""
+
+
+def write_video(path: Path, chunks: Iterable[Pixels], settings: Mapping[str, Any], overwrite: bool = False) -> Path:
+    """Write chunks of uint8 [frames, height, width, 3], whole or not at all.
+
+    `settings` holds `fps` and `num_frames`, and is stored as JSON in the file's comment.
+    """
+    path = path.expanduser()
+    check_output(path, settings["num_frames"], settings["fps"], overwrite)
+    comment = json.dumps({"vcore": METADATA_VERSION, **settings})
+    waiting: queue.Queue[Pixels | None] = queue.Queue(32)
+    abandoned = False
+
+    def frames() -> Iterator[Pixels]:
+        while not abandoned:
+            with suppress(queue.Empty):
+                if (chunk := waiting.get(timeout=0.1)) is None:
+                    return
+                yield from chunk
+        raise _Abandoned
+
+    def send(chunk: Pixels | None) -> None:
+        while not encoding.done():
+            with suppress(queue.Full):
+                return waiting.put(chunk, timeout=0.1)
+        encoding.result()
+
+    with atomic_write(path, overwrite) as partial, ThreadPoolExecutor(1) as pool:
+        encoding = pool.submit(_WRITERS[path.suffix.lower()], partial, frames(), settings["fps"], comment)
+        try:
+            for chunk in chunks:
+                send(chunk)
+            send(None)
+            encoding.result()
+        finally:
+            abandoned = True
+    return path

@@ -1,0 +1,109 @@
+"""The model interface: one family of checkpoints."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from vcore.attention import Geometry
+from vcore.checkpoint import Checkpoint
+from vcore.errors import Problem
+from vcore.options import Configurable, Options
+from vcore.parts import Part
+from vcore.request import Request
+from vcore.runtime import Runtime
+from vcore.stage import Stage
+
+__all__ = ["Model", "Preset", "SizeRule"]
+
+
+@dataclass(frozen=True)
+class SizeRule:
+    """Sides are multiples of `side`, and frame counts are `first_frames` plus a multiple of `frames`."""
+
+    side: int
+    frames: int
+    first_frames: int = 1
+
+    def check(self, request: Request) -> Iterator[Problem]:
+        for name, least, step in (
+            ("height", self.side, self.side),
+            ("width", self.side, self.side),
+            ("num_frames", self.first_frames, self.frames),
+        ):
+            value = getattr(request, name)
+            below = value - (value - least) % step
+            if value != below or value < least:
+                nearest = f"{below} or {below + step}" if below >= least else str(least)
+                rule = f"a multiple of {step}" if least == step else f"{least} plus a multiple of {step}"
+                yield Problem(name, f"{rule} (the nearest: {nearest})", str(value))
+
+    def fit(self, area: int, aspect: float) -> tuple[int, int]:
+        """The valid height and width nearest to `area` pixels at `aspect`, which is width over height."""
+        height, width = (max(round(math.sqrt(area * ratio) / self.side), 1) for ratio in (1 / aspect, aspect))
+        return height * self.side, width * self.side
+
+
+@dataclass(frozen=True)
+class Preset:
+    """What a checkpoint's publisher recommends. `settings` holds defaults for the request."""
+
+    name: str
+    settings: Mapping[str, Any]
+    hub_ids: tuple[str, ...] = ()
+    attention_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+
+class Model(Configurable, ABC):
+    """Made from a checkpoint's configuration files alone; no weights are read until its parts load."""
+
+    request_type: ClassVar[type[Request]] = Request
+
+    def __init__(self, checkpoint: Checkpoint, options: Options | None = None) -> None:
+        super().__init__(options)
+        self.checkpoint = checkpoint
+
+    @classmethod
+    @abstractmethod
+    def recognises(cls, checkpoint: Checkpoint) -> bool:
+        """Judge by the files, never by the folder's name."""
+
+    @property
+    @abstractmethod
+    def size_rule(self) -> SizeRule: ...
+
+    @property
+    def takes_image(self) -> Literal["never", "optionally", "always"]:
+        return "never"
+
+    @abstractmethod
+    def presets(self) -> Sequence[Preset]:
+        """The presets that fit this checkpoint, the base one first."""
+
+    def checkpoint_settings(self) -> Mapping[str, Any]:
+        """Defaults that the checkpoint's own files give, such as its scheduler's shift."""
+        return {}
+
+    def merge_settings(self, layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """Combine settings from the lowest default up to the user's. Override where one setting implies another."""
+        return {name: value for layer in layers for name, value in layer.items()}
+
+    def check(self, request: Request) -> Iterable[Problem]:
+        """What is wrong with a request, beyond its size and image."""
+        return ()
+
+    @abstractmethod
+    def latent_shape(self, request: Request) -> tuple[int, ...]:
+        """The shape of `video.latents`."""
+
+    @abstractmethod
+    def geometry(self, request: Request) -> Geometry: ...
+
+    @abstractmethod
+    def parts(self, runtime: Runtime) -> Mapping[str, Part]:
+        """Fresh parts, by the names that stages use. This is called under the meta device."""
+
+    @abstractmethod
+    def stages(self) -> list[Stage]:
+        """From the request to `FRAMES`, the sampler included."""

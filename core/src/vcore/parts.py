@@ -1,0 +1,103 @@
+"""The loadable parts of a model: DiTs, encoders, decoders and tokenizers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from vcore.checkpoint import Checkpoint
+from vcore.errors import VcoreError
+from vcore.namemap import NameMap
+from vcore.runtime import Runtime
+from vcore.weights import check_tensors, load_weights
+
+__all__ = ["DiT", "Files", "Part", "Weights"]
+
+
+class DiT(nn.Module, ABC):
+    """A diffusion transformer. The core applies backends and speed-ups to its repeated blocks."""
+
+    @abstractmethod
+    def repeated_blocks(self) -> Sequence[nn.Module]:
+        """The blocks, in the order in which they run."""
+
+
+class Part(ABC):
+    @abstractmethod
+    def files(self, checkpoint: Checkpoint) -> Sequence[str]:
+        """Glob patterns of the files to fetch from a hub."""
+
+    @abstractmethod
+    def check(self, checkpoint: Checkpoint) -> None:
+        """Refuse damaged or mismatched files, without loading weights."""
+
+    @abstractmethod
+    def load(self, checkpoint: Checkpoint, runtime: Runtime) -> Any:
+        """What stages receive."""
+
+
+@dataclass
+class Weights(Part):
+    """A module on the meta device, and the folder that its weights stream from.
+
+    Parameters that match the globs in `float32` stay in float32; the rest take `dtype`, or else the pipeline's.
+    `finish` runs once on the loaded module.
+    """
+
+    folder: str
+    module: nn.Module
+    names: NameMap = field(default_factory=NameMap)
+    dtype: torch.dtype | None = None
+    float32: Sequence[str] = ()
+    finish: Callable[[Any], None] | None = None
+
+    def files(self, checkpoint: Checkpoint) -> Sequence[str]:
+        return checkpoint.weight_files(self.folder)
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        check_tensors(self.module, self.names, checkpoint.tensors(self.folder), str(checkpoint.folder / self.folder))
+
+    def load(self, checkpoint: Checkpoint, runtime: Runtime) -> nn.Module:
+        def dtype_of(name: str) -> torch.dtype:
+            exact = any(fnmatchcase(name, pattern) for pattern in self.float32)
+            return torch.float32 if exact else self.dtype or runtime.dtype
+
+        stored = checkpoint.tensors(self.folder)
+        pieces = check_tensors(self.module, self.names, stored, str(checkpoint.folder / self.folder))
+        load_weights(self.module, pieces, stored, runtime.device, dtype_of)
+        if self.finish:
+            self.finish(self.module)
+        return self.module.eval()
+
+
+@dataclass
+class Files(Part):
+    """Something without weights, such as a tokenizer, that `read` makes from a folder's path."""
+
+    folder: str
+    read: Callable[[str], Any]
+    patterns: Sequence[str] = ("*.json", "*.model", "*.txt")
+    _value: Any = field(default=None, init=False, repr=False)
+
+    def files(self, checkpoint: Checkpoint) -> Sequence[str]:
+        return [f"{self.folder}/{pattern}" for pattern in self.patterns]
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        folder = checkpoint.folder / self.folder
+        if not folder.is_dir():
+            raise VcoreError(f"{folder} is missing")
+        try:
+            self._value = self.read(str(folder))
+        except VcoreError:
+            raise
+        except Exception as error:  # Tokenizers raise plain Exceptions.
+            raise VcoreError(f"cannot read {folder}: {type(error).__name__}: {error}") from error
+
+    def load(self, checkpoint: Checkpoint, runtime: Runtime) -> Any:
+        if self._value is None:
+            self.check(checkpoint)
+        return self._value

@@ -1,0 +1,75 @@
+"""What samplers share: seeded noise, classifier-free guidance, and the checkpoint's own scheduler."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vcore.checkpoint import Checkpoint
+from vcore.errors import VcoreError
+from vcore.stage import NOISE, Run, Stage, State
+
+__all__ = ["Noise", "draw_noise", "guide", "make_scheduler", "scheduler_shift"]
+
+_CONFIG = "scheduler/scheduler_config.json"
+
+
+def draw_noise(shape: Sequence[int], run: Run, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Drawn on the CPU, so that a seed gives the same noise on every device, and the same as in diffusers."""
+    device = run.runtime.device
+    noise = torch.randn(tuple(shape), generator=run.generator, dtype=dtype, pin_memory=device.type == "cuda")
+    return noise.to(device, non_blocking=True)
+
+
+class Noise(Stage):
+    """The request's own `latents`, or noise from its seed."""
+
+    name = "noise"
+    provides = (NOISE,)
+
+    def run(self, state: State, run: Run) -> None:
+        given = run.request.latents
+        state[NOISE] = self.draw(run) if given is None else given.detach().to(run.runtime.device, torch.float32)
+
+    def draw(self, run: Run) -> Tensor:
+        return draw_noise(run.model.latent_shape(run.request), run)
+
+
+def guide(positive: Tensor, negative: Tensor, scale: float) -> Tensor:
+    """Classifier-free guidance, in float32: it multiplies a small difference."""
+    return negative.float() + scale * (positive.float() - negative.float())
+
+
+def scheduler_shift(checkpoint: Checkpoint) -> float | None:
+    """The flow shift in the checkpoint's scheduler file, under either of its names."""
+    config = checkpoint.config(_CONFIG)
+    euler = "FlowMatch" in str(config.get("_class_name"))
+    return config.get("shift" if euler else "flow_shift")
+
+
+def make_scheduler(checkpoint: Checkpoint, steps: int, shift: float | None) -> Any:
+    """A fresh diffusers scheduler of the class that the checkpoint names, with its timesteps on the CPU."""
+    from diffusers import schedulers
+
+    config, file = checkpoint.config(_CONFIG), checkpoint.folder / _CONFIG
+    name = str(config.get("_class_name"))
+    kind = getattr(schedulers, name, None) if name.endswith("Scheduler") else None
+    if kind is None:
+        raise VcoreError(f"{file} names the scheduler {name!r}, which diffusers does not have")
+    if shift is not None:
+        accepted = inspect.signature(kind.__init__).parameters
+        key = next((key for key in ("flow_shift", "shift") if key in accepted), None)
+        if key is None:
+            raise VcoreError(f"{file}: {name} is not a flow-matching scheduler, so it takes no flow_shift")
+        config[key] = shift
+    try:
+        scheduler = kind.from_config(config)
+        scheduler.set_timesteps(steps)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        raise VcoreError(f"{file}: {error}") from error
+    # Otherwise the scheduler looks its first timestep up, and takes the second match if two round alike.
+    if hasattr(scheduler, "set_begin_index"):
+        scheduler.set_begin_index(0)
+    return scheduler

@@ -1,0 +1,59 @@
+"""Reads the table of contents of safetensors files. The format holds no code."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from vcore.errors import VcoreError
+from vcore.files import LFS_ADVICE, LFS_POINTER
+
+__all__ = ["FLOATS", "StoredTensor", "read_header"]
+
+MAX_HEADER_BYTES = 100 << 20
+# The formats that hold weights as they are: PyTorch's name for each, and its size.
+FLOATS = {"F64": ("float64", 8), "F32": ("float32", 4), "F16": ("float16", 2), "BF16": ("bfloat16", 2)}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    """Where each tensor lies in a file, after checking that all of them are there."""
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            start = file.read(len(LFS_POINTER))
+            if start == LFS_POINTER:
+                raise VcoreError(f"{path} {LFS_ADVICE}")
+            length = int.from_bytes(start[:8], "little")
+            if size > 8 and (length > MAX_HEADER_BYTES or start[8:9] != b"{"):
+                raise VcoreError(f"{path} is not a safetensors file")
+            if size < 8 + max(length, 1):
+                raise VcoreError(f"{path} is truncated: it has only {size:,} bytes. Download it again")
+            file.seek(8)
+            header = file.read(length)
+    except OSError as error:
+        raise VcoreError(f"cannot read {path}: {error.strerror}") from None
+
+    tensors, needed = {}, 0
+    try:
+        for name, entry in json.loads(header).items():
+            if name == "__metadata__":
+                continue
+            (begin, end), shape, dtype = entry["data_offsets"], tuple(entry["shape"]), entry["dtype"]
+            whole = all(isinstance(number, int) and number >= 0 for number in (begin, end, *shape))
+            if not whole or (dtype in FLOATS and end - begin != math.prod(shape) * FLOATS[dtype][1]):
+                raise ValueError(f"the size of {name} does not fit its shape")
+            tensors[name] = StoredTensor(path, dtype, shape, 8 + length + begin)
+            needed = max(needed, 8 + length + end)
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise VcoreError(f"{path} has a damaged header: {error}") from None
+    if size < needed:
+        raise VcoreError(f"{path} is truncated: it has {size:,} of {needed:,} bytes. Download it again")
+    return tensors

@@ -1,0 +1,51 @@
+"""What a pipeline returns."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor
+
+from vcore.errors import VcoreError
+from vcore.media.write import write_video
+from vcore.stage import Frames
+
+__all__ = ["Stream", "Video"]
+
+
+@dataclass
+class Video:
+    """`frames` is uint8 [frames, height, width, 3]. `timings` holds the seconds that each stage took."""
+
+    frames: Frames = field(repr=False)
+    latents: Tensor = field(repr=False)
+    settings: Mapping[str, Any]
+    timings: Mapping[str, float]
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+        """Write an MP4, a GIF, or for one frame a PNG, according to the suffix."""
+        settings = {**self.settings, "num_frames": len(self.frames)}
+        return write_video(Path(path), [self.frames], settings, overwrite)
+
+
+class Stream:
+    """An iterator over chunks of frames. The work happens as they are asked for, and `timings` fills meanwhile."""
+
+    def __init__(self, chunks: Iterator[Frames], settings: Mapping[str, Any], timings: Mapping[str, float]) -> None:
+        self._chunks, self.settings, self.timings = chunks, settings, timings
+        self._started = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Frames:
+        self._started = True
+        return next(self._chunks)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+        """As `Video.save`, but each chunk is encoded while the next is decoded, and none is kept."""
+        if self._started:
+            raise VcoreError("some frames of this stream have been taken already, so it cannot be saved whole")
+        return write_video(Path(path), self, self.settings, overwrite)

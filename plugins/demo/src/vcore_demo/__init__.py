@@ -1,0 +1,26 @@
+"""A small trained Wan-format checkpoint, registered as `demo`. See `scenes` for its data and `judge` for its judge."""
+
+from pathlib import Path
+
+from vcore.plugins import Component, NamedCheckpoint, hookimpl
+from vcore_demo.words import COLOURS, MOTIONS, PLACES, SHAPES
+
+__all__ = ["FOLDER"]
+
+VCORE_API = 1
+
+FOLDER = Path(__file__).with_name("checkpoint")
+CHECKPOINT = NamedCheckpoint(
+    FOLDER,
+    f"""This is the demo model, a toy that knows only "a COLOUR SHAPE MOTION PLACE":
+  COLOUR  {", ".join(COLOURS)}
+  SHAPE   {", ".join(SHAPES)}
+  MOTION  {", ".join(phrases[0] for phrases in MOTIONS.values())}
+  PLACE   {", ".join(phrases[0] for phrases in PLACES.values())}
+For a real model, add for example: -m Wan-AI/Wan2.1-T2V-1.3B-Diffusers""",
+)
+
+
+@hookimpl
+def vcore_checkpoints() -> list[Component]:
+    return [Component("demo", "vcore_demo:CHECKPOINT", "An embedded 11 MB model of coloured shapes in motion")]

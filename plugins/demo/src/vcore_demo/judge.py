@@ -1,0 +1,53 @@
+"""Reads colour, motion and place back from a clip.
+
+The judge is a floor: it rejects noise, black and frozen clips, but accepts a blurred blob that moves as asked.
+"""
+
+import random
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vcore.errors import VcoreError
+from vcore_demo.scenes import HEIGHT, WIDTH, Scene, render
+from vcore_demo.words import COLOURS, PLACES
+
+__all__ = ["judge"]
+
+
+def judge(frames: Tensor | NDArray[np.uint8]) -> dict[str, str | None]:
+    """The colour, motion and place seen in a uint8 clip [frames, HEIGHT, WIDTH, 3]; None where none is seen."""
+    clip = torch.as_tensor(frames).float() / 255
+    if clip.shape[1:] != (HEIGHT, WIDTH, 3):
+        raise VcoreError(f"the judge reads clips of [frames, {HEIGHT}, {WIDTH}, 3], not {list(clip.shape)}")
+    backdrops = {
+        place: render(Scene("red", "ball", "left", place), random.Random(0), clip.device, 1, empty=True)[0] / 255
+        for place in PLACES
+    }
+    errors = {place: (clip - backdrop).abs().sum(-1).median().item() for place, backdrop in backdrops.items()}
+    place = min(errors, key=errors.__getitem__)
+    if errors[place] > 0.15:
+        return {"colour": None, "motion": None, "place": None}
+    # A shadow keeps the backdrop's hue and the object does not.
+    hue = F.normalize(clip, dim=-1)
+    spread = clip.amax(-1) - clip.amin(-1)
+    mask = (torch.linalg.vecdot(hue, F.normalize(backdrops[place], dim=-1)) < 0.96) & (spread > 0.25)
+    area = mask.sum((1, 2)).float()
+    if area.min() < 60:
+        return {"colour": None, "motion": None, "place": place}
+    mean_hue = hue[mask].mean(0).cpu()
+    colour = max(COLOURS, key=lambda name: float(mean_hue @ F.normalize(torch.tensor(COLOURS[name]), dim=0)))
+    x = (mask.sum(1) * torch.arange(WIDTH, device=clip.device)).sum(1) / area
+    y = (mask.sum(2) * torch.arange(HEIGHT, device=clip.device)).sum(1) / area
+    growth, drift = area[-3:].mean() / area[:3].mean(), x[-1] - x[0]
+    motion: str | None
+    if growth > 2 or growth < 0.5:
+        motion = "closer" if growth > 2 else "away"
+    elif drift.abs() > 40:
+        motion = "right" if drift > 0 else "left"
+    else:
+        motion = "bouncing" if y.max() - y.min() > 12 else None
+    return {"colour": colour, "motion": motion, "place": place}

@@ -1,0 +1,12 @@
+"""Wan2.1 and Wan2.2 for vcore. This module only registers the model; nothing in the package is public."""
+
+from vcore.plugins import Component, hookimpl
+
+__all__: list[str] = []
+
+VCORE_API = 1
+
+
+@hookimpl
+def vcore_models() -> list[Component]:
+    return [Component("wan", "vcore_wan.model:Wan", "Wan2.1 and Wan2.2: text or an image to video")]

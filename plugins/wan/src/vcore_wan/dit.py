@@ -1,0 +1,174 @@
+"""Wan's diffusion transformer (arXiv 2503.20314)."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vcore.attention import Attention, SelfAttention
+from vcore.layers import AddNorm, CrossAttention, FeedForward, HeadNorm
+from vcore.parts import DiT
+from vcore_wan.config import DiTConfig
+
+TEXT_TOKENS = 512
+# Globs of the small parameters that scale everything else, which keep their precision.
+FLOAT32 = ("time_*", "*modulation", "*cross_norm.*", "image.norm_*")
+
+
+@dataclass
+class Context:
+    """What cross-attention reads: [batch, tokens, width] of text, and of CLIP's view of the image if there is one.
+
+    Wan pads its text with zeros and attends to the padding. All those keys are equal, so the last token here stands
+    for `repeats` of them. Keys and values are the same at every step, so inference keeps them in `cache`.
+    """
+
+    text: Tensor
+    repeats: int
+    image: Tensor | None
+    cache: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+
+@functools.lru_cache(maxsize=4)
+def rope_table(grid: tuple[int, int, int], first_frame: int, head_dim: int, device: torch.device) -> Tensor:
+    """Cosines and sines, [tokens, head_dim / 2, 2] in raster order. The pairs go to time, then height, then width."""
+    spatial = head_dim // 6
+    axes = []
+    for axis, pairs in enumerate((head_dim // 2 - 2 * spatial, spatial, spatial)):
+        positions = torch.arange(grid[axis], dtype=torch.float64) + (first_frame if axis == 0 else 0)
+        angles = torch.outer(positions, 10000 ** -(torch.arange(pairs, dtype=torch.float64) / pairs))
+        table = torch.stack([angles.cos(), angles.sin()], -1).float().to(device)
+        axes.append(table.view(*(size if i == axis else 1 for i, size in enumerate(grid)), pairs, 2))
+    return torch.cat([table.expand(*grid, -1, 2) for table in axes], 3).flatten(0, 2)
+
+
+def timestep_features(timesteps: Tensor, size: int) -> Tensor:
+    half = torch.arange(size // 2, dtype=torch.float32, device=timesteps.device)
+    angles = timesteps[..., None].float() * torch.exp(-math.log(10000) * half / (size // 2))
+    return torch.cat([angles.cos(), angles.sin()], -1)
+
+
+class KeysValues(nn.Module):
+    def __init__(self, config: DiTConfig) -> None:
+        super().__init__()
+        self.kv = nn.Linear(config.width, 2 * config.width)
+        self.norm = HeadNorm(config.num_attention_heads, config.attention_head_dim, config.eps)
+
+    def forward(self, tokens: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        if self in context.cache:
+            return context.cache[self]
+        k, v = self.kv(tokens).chunk(2, -1)
+        pair = self.norm(k), v.unflatten(-1, (self.norm.heads, -1)).contiguous()
+        if not torch.is_grad_enabled():
+            context.cache[self] = pair
+        return pair
+
+
+class Block(nn.Module):
+    def __init__(self, config: DiTConfig, layer: int) -> None:
+        super().__init__()
+        width, heads, head_dim, eps = config.width, config.num_attention_heads, config.attention_head_dim, config.eps
+        self.modulation = nn.Parameter(torch.randn(1, 6, width) / width**0.5)
+        self.add_norm = AddNorm(width, eps)
+
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.q_norm, self.k_norm = HeadNorm(heads, head_dim, eps), HeadNorm(heads, head_dim, eps)
+        self.attend = SelfAttention(layer, heads, head_dim)
+
+        self.cross_norm = nn.LayerNorm(width, eps)
+        self.cross_q, self.cross_out = nn.Linear(width, width), nn.Linear(width, width)
+        self.cross_q_norm = HeadNorm(heads, head_dim, eps)
+        self.text = KeysValues(config)
+        self.image = KeysValues(config) if config.image_dim else None
+        self.cross_attend = CrossAttention(heads, head_dim)
+
+        self.ffn = FeedForward(width, config.ffn_dim)
+
+    def self_attention(self, h: Tensor, rope: Tensor, attention: Attention) -> Tensor:
+        q, k, v = self.qkv(h).chunk(3, -1)
+        q, k = self.q_norm(q, rope), self.k_norm(k, rope)
+        return self.out(self.attend(q, k, v.view_as(k), h, attention).flatten(2))
+
+    def cross_attention(self, h: Tensor, context: Context) -> Tensor:
+        q = self.cross_q_norm(self.cross_q(h))
+        read = self.cross_attend(q, *self.text(context.text, context), context.repeats)
+        if self.image is not None:
+            read = read + self.cross_attend(q, *self.image(context.image, context))
+        return self.cross_out(read.flatten(2))
+
+    def forward(
+        self, x: Tensor, time: Tensor, rows: Tensor | None, rope: Tensor, context: Context, attention: Attention
+    ) -> Tensor:
+        """`x` is [batch, tokens, width]. `time` is [batch, timesteps, 6, width]; `rows` picks a token's timestep."""
+        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.modulation + time).unbind(2)
+        affine = self.cross_norm.weight.view(1, 1, -1), self.cross_norm.bias.view(1, 1, -1)
+        x, h = self.add_norm(x, None, None, 1 + scale, shift, rows)
+        x, h = self.add_norm(x, self.self_attention(h, rope, attention), gate, *affine, rows)
+        x, h = self.add_norm(x, self.cross_attention(h, context), None, 1 + ffn_scale, ffn_shift, rows)
+        return self.add_norm(x, self.ffn(h), ffn_gate, None, None, rows)[0]
+
+
+class ImageEmbedding(nn.Module):
+    def __init__(self, features: int, width: int) -> None:
+        super().__init__()
+        self.norm_in, self.norm_out = nn.LayerNorm(features), nn.LayerNorm(width)
+        self.up, self.down = nn.Linear(features, features), nn.Linear(features, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = self.up(self.norm_in(x.float()).to(x.dtype))
+        return self.norm_out(self.down(F.gelu(hidden)).float()).to(x.dtype)
+
+
+class WanDiT(DiT):
+    def __init__(self, config: DiTConfig) -> None:
+        super().__init__()
+        self.config, width = config, config.width
+        self.patch = nn.Conv3d(config.in_channels, width, config.patch_size, config.patch_size)
+        self.time_in, self.time_out = nn.Linear(config.freq_dim, width), nn.Linear(width, width)
+        self.time_modulation = nn.Linear(width, 6 * width)
+        self.text = FeedForward(config.text_dim, width, width)
+        self.image = ImageEmbedding(config.image_dim, width) if config.image_dim else None
+        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.num_layers))
+        self.modulation = nn.Parameter(torch.randn(1, 2, width) / width**0.5)
+        self.add_norm = AddNorm(width, config.eps)
+        self.head = nn.Linear(width, config.out_channels * math.prod(config.patch_size))
+
+    def repeated_blocks(self) -> Sequence[nn.Module]:
+        return list(self.blocks)
+
+    def context(self, text: Tensor, image: Tensor | None = None) -> Context:
+        """From UMT5's [batch, tokens, text_dim], unpadded or zero-padded, and CLIP's [batch, tokens, image_dim]."""
+        dtype, padding = self.patch.weight.dtype, TEXT_TOKENS - text.shape[1]
+        text = self.text(F.pad(text.to(dtype), (0, 0, 0, min(padding, 1))))
+        if self.image is None or image is None:
+            return Context(text, max(padding, 1), None)
+        return Context(text, max(padding, 1), self.image(image.to(dtype)))
+
+    def forward(self, latents: Tensor, timesteps: Tensor, context: Context, attention: Attention) -> Tensor:
+        """The velocity at [batch, channels, frames, height, width]. `timesteps` is [batch] or [batch, frames]."""
+        config, geometry = self.config, attention.plan.case.geometry
+        (_, ph, pw), (frames, height, width), batch = config.patch_size, geometry.grid, len(latents)
+
+        # Patches do not overlap, so the convolution is a matrix product.
+        patches = latents.reshape(batch, -1, frames, height, ph, width, pw).permute(0, 2, 3, 5, 1, 4, 6)
+        patches = attention.enter(patches.flatten(4).flatten(1, 3).to(self.patch.weight.dtype))
+        x = F.linear(patches, self.patch.weight.flatten(1), self.patch.bias)
+        rope = attention.enter(rope_table(geometry.grid, geometry.first_frame, config.attention_head_dim, x.device), 0)
+        rows = None
+        if timesteps.ndim == 2:
+            tokens = torch.arange(frames * height * width, dtype=torch.int32, device=x.device)
+            rows = attention.enter(tokens // (height * width), 0)
+
+        time = self.time_out(F.silu(self.time_in(timestep_features(timesteps.view(batch, -1), config.freq_dim))))
+        modulation = self.time_modulation(F.silu(time)).unflatten(-1, (6, -1))
+        for block in self.blocks:
+            x = block(x, modulation, rows, rope, context, attention)
+
+        shift, scale = (self.modulation + time[:, :, None]).unbind(2)
+        x = attention.leave(self.head(self.add_norm(x, None, None, 1 + scale, shift, rows)[1]))
+        x = x.view(batch, frames, height, width, ph, pw, -1).permute(0, 6, 1, 2, 4, 3, 5)
+        return x.reshape(batch, -1, frames, height * ph, width * pw)

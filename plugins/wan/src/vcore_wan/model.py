@@ -1,0 +1,141 @@
+"""Wan as a vcore model: which checkpoints it takes, and the parts and stages that each needs."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, cast
+
+from vcore.attention import Geometry
+from vcore.checkpoint import Checkpoint
+from vcore.decoding import Decode
+from vcore.errors import Problem, VcoreError
+from vcore.model import Model, Preset, SizeRule
+from vcore.options import Options
+from vcore.parts import Part, Weights
+from vcore.request import Request
+from vcore.runtime import Runtime, choose_dtype
+from vcore.sampling import Noise, scheduler_shift
+from vcore.stage import Stage
+from vcore_wan import encoders, names, presets
+from vcore_wan.conditioning import EncodeImage, EncodeText
+from vcore_wan.config import DiTConfig, IndexConfig, VAEConfig
+from vcore_wan.decoder import WanDecoder
+from vcore_wan.dit import FLOAT32, WanDiT
+from vcore_wan.request import WanRequest
+from vcore_wan.samplers import DMD, EXPERTS, DMDNoise, Scheduled
+
+_PIPELINES = ("WanPipeline", "WanImageToVideoPipeline", "WanDMDPipeline")
+_EXPERT_FOLDERS = ("transformer", "transformer_2")
+
+
+class WanOptions(Options):
+    """By default the checkpoint decides the sampler, and the VAE has the pipeline's precision."""
+
+    sampler: Literal["scheduler", "dmd"] | None = None
+    vae_dtype: Literal["float32", "bfloat16", "float16"] | None = None
+
+
+class Wan(Model):
+    options_type = WanOptions
+    options: WanOptions
+    request_type = WanRequest
+
+    @classmethod
+    def recognises(cls, checkpoint: Checkpoint) -> bool:
+        return checkpoint.index.get("_class_name") in _PIPELINES
+
+    def __init__(self, checkpoint: Checkpoint, options: Options | None = None) -> None:
+        super().__init__(checkpoint, options)
+        index = IndexConfig.read(checkpoint, "model_index.json")
+        self.vae = VAEConfig.read(checkpoint, "vae/config.json")
+        self.boundary = None if index.boundary_ratio is None else 1000 * index.boundary_ratio
+        folders = _EXPERT_FOLDERS[: 1 if self.boundary is None else 2]
+        self.experts = {folder: DiTConfig.read(checkpoint, f"{folder}/config.json") for folder in folders}
+        self.dit = self.experts["transformer"]
+        self.sampler = self.options.sampler or ("dmd" if index.pipeline == "WanDMDPipeline" else "scheduler")
+
+        latent = self.vae.z_dim
+        tasks = {latent: "ti2v" if index.expand_timesteps else "t2v", 2 * latent + self.vae.time_stride: "i2v"}
+        if self.dit.in_channels not in tasks or self.dit.out_channels != latent:
+            raise VcoreError(
+                f"{checkpoint.name}: a transformer with {self.dit.in_channels} channels in and {self.dit.out_channels} "
+                f"out is neither text-to-video nor image-to-video for a VAE with {latent}"
+            )
+        if self.dit.pos_embed_seq_len:
+            raise VcoreError(f"{checkpoint.name} is a first-and-last-frame model, which vcore does not run")
+        if any(config != self.dit for config in self.experts.values()):
+            raise VcoreError(f"{checkpoint.name}: transformer and transformer_2 must have the same configuration")
+        self.task = tasks[self.dit.in_channels]
+
+    @property
+    def size_rule(self) -> SizeRule:
+        return SizeRule(self.vae.space_stride * max(self.dit.patch_size), self.vae.time_stride)
+
+    @property
+    def takes_image(self) -> Literal["never", "optionally", "always"]:
+        return "always" if self.task == "i2v" else "optionally" if self.task == "ti2v" else "never"
+
+    def presets(self) -> Sequence[Preset]:
+        return presets.fitting(self.task, len(self.experts), self.dit.width, self.sampler)
+
+    def checkpoint_settings(self) -> Mapping[str, Any]:
+        if self.sampler == "dmd":
+            # These models were distilled at one shift, whatever the scheduler file that they inherited says.
+            return {**presets.DMD_SETTINGS, "num_inference_steps": None}
+        shift = scheduler_shift(self.checkpoint)
+        return {} if shift is None else {"flow_shift": shift}
+
+    def merge_settings(self, layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        # As in diffusers, a lone guidance scale is for both experts.
+        merged = super().merge_settings(
+            [{"guidance_scale_2": None, **layer} if "guidance_scale" in layer else layer for layer in layers]
+        )
+        if merged.get("num_inference_steps") is None and isinstance(merged.get("timesteps"), list | tuple):
+            merged["num_inference_steps"] = len(merged["timesteps"])
+        return merged
+
+    def check(self, request: Request) -> Iterator[Problem]:
+        request = cast(WanRequest, request)
+        if request.guidance_scale_2 is not None and self.boundary is None:
+            yield Problem("guidance_scale_2", "none, since this model has one expert", f"{request.guidance_scale_2:g}")
+        timesteps = request.timesteps or ()
+        listed = ", ".join(f"{timestep:g}" for timestep in timesteps)
+        if self.sampler != "dmd":
+            if timesteps:
+                yield Problem("timesteps", "none, since only the dmd sampler takes them", listed)
+        elif request.num_inference_steps != len(timesteps):
+            expected = f"{len(timesteps)}, one for each of the dmd sampler's timesteps ({listed})"
+            yield Problem("num_inference_steps", expected, str(request.num_inference_steps))
+        elif any(a <= b for a, b in itertools.pairwise(timesteps)):
+            yield Problem("timesteps", "falling numbers", listed)
+
+    def latent_shape(self, request: Request) -> tuple[int, ...]:
+        frames, stride = (request.num_frames - 1) // self.vae.time_stride + 1, self.vae.space_stride
+        return 1, self.vae.z_dim, frames, request.height // stride, request.width // stride
+
+    def geometry(self, request: Request) -> Geometry:
+        (*_, frames, height, width), dit = self.latent_shape(request), self.dit
+        grid = frames, height // dit.patch_size[1], width // dit.patch_size[2]
+        return Geometry(grid, dit.num_layers, dit.num_attention_heads, dit.attention_head_dim)
+
+    def parts(self, runtime: Runtime) -> Mapping[str, Part]:
+        vae_dtype = choose_dtype(self.options.vae_dtype or runtime.dtype)
+        decoder_names = names.decoder(self.vae.is_residual)
+        parts = {
+            "tokenizer": encoders.tokenizer(),
+            "text_encoder": encoders.text_encoder(self.checkpoint, runtime),
+            "decoder": Weights(
+                "vae", WanDecoder(self.vae), decoder_names, vae_dtype, ["*"], lambda module: module.prepare(vae_dtype)
+            ),
+        }
+        for name, (folder, config) in zip(EXPERTS, self.experts.items(), strict=False):
+            parts[name] = Weights(folder, WanDiT(config), names.DIT, float32=FLOAT32)
+        if self.task != "t2v":
+            parts["vae_encoder"] = encoders.vae_encoder(self.checkpoint, vae_dtype)
+        if self.dit.image_dim:
+            parts |= {"image_processor": encoders.image_processor(), "image_encoder": encoders.ImageEncoder()}
+        return parts
+
+    def stages(self) -> list[Stage]:
+        image = [] if self.task == "t2v" else [EncodeImage(self.vae, self.task == "i2v", bool(self.dit.image_dim))]
+        noise, sampler = (DMDNoise, DMD) if self.sampler == "dmd" else (Noise, Scheduled)
+        return [EncodeText(), *image, noise(), sampler(self.boundary, bool(image)), Decode()]

@@ -1,0 +1,69 @@
+"""What the publishers recommend for each checkpoint.
+
+Sources: the model cards and `wan/configs/` of Wan-Video/Wan2.1 and Wan2.2, and FastVideo's presets (all Apache-2.0).
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vcore.model import Preset
+
+NEGATIVE_PROMPT = (
+    "色调艳丽，过曝，静态，细节模糊不清，字幕，风格，作品，画作，画面，静止，整体发灰，最差质量，低质量，"
+    "JPEG压缩残留，丑陋的，残缺的，多余的手指，画得不好的手部，画得不好的脸部，畸形的，毁容的，"
+    "形态畸形的肢体，手指融合，静止不动的画面，杂乱的背景，三条腿，背景人很多，倒着走"
+)
+DMD_SETTINGS = {"timesteps": (1000, 757, 522), "guidance_scale": 1, "flow_shift": 8}
+
+
+@dataclass(frozen=True)
+class Published:
+    """A preset, and the checkpoints that it is for: their task, their number of experts and their DiT's width."""
+
+    task: str
+    experts: int
+    width: int
+    preset: Preset
+    sampler: str = "scheduler"
+
+
+def _preset(name: str, size: tuple[int, int, int], fps: int, *hub_ids: str, **settings: Any) -> Preset:
+    shape = dict(zip(("num_frames", "height", "width"), size, strict=True))
+    return Preset(name, {**shape, "fps": fps, **settings}, hub_ids)
+
+
+def _wan(name: str, size: tuple[int, int, int], fps: int, steps: int, shift: int, *guidance: float) -> Preset:
+    scales = dict(zip(("guidance_scale", "guidance_scale_2"), guidance, strict=False))
+    settings = {"num_inference_steps": steps, "flow_shift": shift, "negative_prompt": NEGATIVE_PROMPT, **scales}
+    return _preset(name.lower(), size, fps, f"Wan-AI/{name}-Diffusers", **settings)
+
+
+_480P, _720P, _704P = (81, 480, 832), (81, 720, 1280), (121, 704, 1280)
+_FASTWAN_1B = _preset("fastwan2.1-t2v-1.3b", (61, 448, 832), 16, "FastVideo/FastWan2.1-T2V-1.3B-Diffusers")
+_FASTWAN_5B = _preset(
+    "fastwan2.2-ti2v-5b",
+    _704P,
+    24,
+    "FastVideo/FastWan2.2-TI2V-5B-FullAttn-Diffusers",
+    "FastVideo/FastWan2.2-TI2V-5B-Diffusers",
+)
+
+PUBLISHED = (
+    Published("t2v", 1, 1536, _wan("Wan2.1-T2V-1.3B", _480P, 16, 50, 3, 5)),
+    Published("t2v", 1, 5120, _wan("Wan2.1-T2V-14B", _720P, 16, 50, 5, 5)),
+    Published("i2v", 1, 5120, _wan("Wan2.1-I2V-14B-480P", _480P, 16, 40, 3, 5)),
+    Published("i2v", 1, 5120, _wan("Wan2.1-I2V-14B-720P", _720P, 16, 40, 5, 5)),
+    Published("t2v", 2, 5120, _wan("Wan2.2-T2V-A14B", _720P, 16, 40, 12, 4, 3)),
+    Published("i2v", 2, 5120, _wan("Wan2.2-I2V-A14B", _720P, 16, 40, 5, 3.5, 3.5)),
+    Published("ti2v", 1, 3072, _wan("Wan2.2-TI2V-5B", _704P, 24, 50, 5, 5)),
+    Published("t2v", 1, 1536, _FASTWAN_1B, "dmd"),
+    Published("ti2v", 1, 3072, _FASTWAN_5B, "dmd"),
+)
+
+
+def fitting(task: str, experts: int, width: int, sampler: str) -> list[Preset]:
+    """The presets for a checkpoint, narrowed by each trait for which any is left."""
+    found = [entry for entry in PUBLISHED if entry.task == task]
+    for trait, value in (("experts", experts), ("width", width), ("sampler", sampler)):
+        found = [entry for entry in found if getattr(entry, trait) == value] or found
+    return [entry.preset for entry in found]

@@ -1,0 +1,24 @@
+"""The settings that Wan adds to a request."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from vcore.request import Request
+
+
+class WanRequest(Request):
+    """`guidance_scale_2` is the second expert's. `timesteps` are those of the DMD sampler."""
+
+    guidance_scale_2: float | None = Field(None, ge=0)
+    timesteps: tuple[Annotated[float, Field(gt=0, le=1000)], ...] | None = Field(None, min_length=1)
+
+    @property
+    def guided(self) -> bool:
+        return max(self.guidance_scale, self.guidance_scale_2 or 0) > 1
+
+    def scale(self, expert: int) -> float:
+        """One expert's guidance, where 1 means the prompt's prediction alone."""
+        if expert == 0 or self.guidance_scale_2 is None:
+            return max(self.guidance_scale, 1)
+        return self.guidance_scale_2 if self.guided else 1

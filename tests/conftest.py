@@ -1,0 +1,60 @@
+import functools
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+# No test may reach the real model hub; the hub's tests serve their own.
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("reference") and "VCORE_REFERENCE_DIR" not in os.environ:
+        pytest.skip("VCORE_REFERENCE_DIR does not name the folder of golden vectors")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random Wan checkpoint, by variant. Tests must not change it."""
+    from tests.wan.tiny import save_pipeline
+
+    return functools.cache(lambda variant="t2v": save_pipeline(variant, tmp_path_factory.mktemp("checkpoint")))
+
+
+@pytest.fixture
+def checkpoint(tiny, tmp_path):
+    """A copy of the tiny text-to-video checkpoint, to damage."""
+    import shutil
+
+    return shutil.copytree(tiny(), tmp_path / "checkpoint")
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs the command in this process, in an empty folder, and returns its exit code, stdout and stderr."""
+    from vcore.cli import main
+
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            main([str(argument) for argument in arguments])
+            code = 0
+        except SystemExit as end:
+            code = end.code
+        return code, *capsys.readouterr()
+
+    return run
