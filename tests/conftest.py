@@ -1,5 +1,9 @@
 import functools
+import importlib
 import os
+import shutil
+import sys
+import textwrap
 
 import pytest
 import torch
@@ -35,8 +39,6 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def checkpoint(tiny, tmp_path):
     """A copy of the tiny text-to-video checkpoint, to damage."""
-    import shutil
-
     return shutil.copytree(tiny(), tmp_path / "checkpoint")
 
 
@@ -58,3 +60,29 @@ def cli(capsys, tmp_path, monkeypatch):
         return code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Makes a one-module distribution discoverable, as pip would."""
+    from vcore._registry import registry
+
+    site, names = tmp_path / "site", []
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+
+    def install(name, source, api=1):
+        names.append(name)
+        header = f"from vcore.plugins import *\nVCORE_API = {api}\n"
+        (site / f"{name}.py").write_text(header + textwrap.dedent(source))
+        (info := site / f"{name}-1.0.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[vcore]\n{name} = {name}\n")
+        os.utime(site, ns=(len(names), len(names)))  # The import system's listings are keyed by this time.
+        importlib.invalidate_caches()
+        registry.cache_clear()
+
+    yield install
+    registry.cache_clear()
+    for name in names:
+        sys.modules.pop(name, None)

@@ -4,7 +4,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from vcore.layers import fuse
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# Triton's interpreter gets bfloat16 products wrong.
+KERNEL_DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if DEVICE == "cuda" else [])]
 SMALL = {"height": 32, "width": 48, "num_frames": 5, "num_inference_steps": 2, "seed": 0}
 SMALL_FLAGS = ["--height", 32, "--width", 48, "--num-frames", 5, "--steps", 2, "--device", "cpu"]
 
@@ -27,3 +31,15 @@ def picture(height=40, width=60):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def assert_fused_matches(layer, *inputs, **keywords):
+    with torch.no_grad():
+        expected = layer(*inputs, **keywords)
+        fuse(layer)
+        assert layer.on_kernel
+        actual = layer(*inputs, **keywords)
+        fuse(layer, False)
+    for ours, theirs in zip(*((x if isinstance(x, tuple) else (x,)) for x in (actual, expected)), strict=True):
+        assert ours.dtype == theirs.dtype
+        assert error(ours, theirs) < max(torch.finfo(ours.dtype).eps, 2e-6)

@@ -44,6 +44,10 @@ def make_vae(residual, width=8):
         latents_std=(torch.rand(channels) + 0.5).tolist(),
         **(extra if residual else {}),
     )
+    for parameter in vae.parameters():
+        if parameter.ndim > 3 and parameter.shape[1] > 1:
+            # At the default scale the biases drown the latents, and any of them decode to much the same frames.
+            torch.nn.init.normal_(parameter, std=parameter[0].numel() ** -0.5)
     return randomised(vae)
 
 

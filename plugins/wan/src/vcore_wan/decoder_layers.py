@@ -62,7 +62,7 @@ class Conv(nn.Module):
             for tap in (1, 2):
                 y += F.conv2d(planes[tap : tap + frames], self.weight[:, :, tap], padding=padding)
             y = y.movedim(1, -1)
-        return Sum(y.contiguous()[..., : len(self.bias)], self.bias)
+        return Sum(y[..., : len(self.bias)].contiguous(), self.bias)
 
 
 class Pointwise(Conv):

@@ -1,0 +1,71 @@
+"""Measures vcore beside its peers, prints the tables and writes them as JSON: `python -m benchmarks`."""
+
+import argparse
+import dataclasses
+import importlib
+import json
+import os
+import platform
+import tempfile
+import traceback
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from benchmarks.harness import Bench, Row
+from vcore.files import atomic_write, check_writable
+
+# Each is a module with `measure(bench)`. Those that start processes come first, while this one holds no GPU memory.
+SUITES = {"startup": "cuda", "dit": "cuda", "decode": "cuda", "demo": "cpu"}
+PACKAGES = ("vcore-engine", "torch", "triton", "diffusers", "transformers")
+
+
+def print_table(suite: str, rows: list[Row]) -> None:
+    print(f"\n## {suite}\n\n| Measure | vcore | Peer | Ratio | Target |\n|---|---|---|---|---|")
+    for row in rows:
+        print("| " + " | ".join(row.cells()) + " |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; by default all that can run"
+    )
+    parser.add_argument("--json", type=Path, default=Path("benchmark.json"))
+    parser.add_argument("--overwrite", action="store_true", help="replace the JSON file")
+    parser.add_argument("--checkpoint", type=Path, help="a Wan2.1 1.3B folder; a random one (18 GB) is made if absent")
+    arguments = parser.parse_args()
+    gpu = torch.cuda.is_available()
+    usable = [name for name, device in SUITES.items() if gpu or device == "cpu"]
+    if unusable := set(arguments.suites) - set(usable):
+        parser.error(f"cannot run {', '.join(sorted(unusable))} here; choose from {', '.join(usable)}")
+    check_writable(arguments.json, arguments.overwrite)
+
+    report = {
+        "version": 1,
+        "card": torch.cuda.get_device_name() if gpu else None,
+        "cpu": {"machine": platform.machine(), "cores": os.cpu_count()},
+        "versions": {"python": platform.python_version(), **{name: metadata.version(name) for name in PACKAGES}},
+        "suites": {},
+        "failed": [],
+    }
+    print(json.dumps({key: report[key] for key in ("card", "cpu", "versions")}))
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        bench = Bench(Path(scratch), arguments.checkpoint)
+        for number, suite in enumerate(arguments.suites or usable):
+            rows = []
+            try:
+                for row in importlib.import_module(f"benchmarks.{suite}").measure(bench):
+                    rows.append(row)
+            except Exception:  # The other suites' figures are still worth having.
+                traceback.print_exc()
+                report["failed"].append(suite)
+            print_table(suite, rows)
+            report["suites"][suite] = [{**dataclasses.asdict(row), "ratio": row.ratio, "met": row.met} for row in rows]
+            with atomic_write(arguments.json, arguments.overwrite or number > 0) as partial:
+                partial.write_text(json.dumps(report, indent=2))
+    raise SystemExit(bool(report["failed"]))
+
+
+main()

@@ -1,0 +1,30 @@
+"""Whole `vcore run` processes on the full-size folder: what compiling costs a short run, and host memory."""
+
+import sys
+from collections.abc import Iterator
+
+from benchmarks.harness import GIB, Bench, Row, run_process
+
+
+def measure(bench: Bench) -> Iterator[Row]:
+    cache = bench.scratch / "kernel-cache"
+    environment = {"TRITON_CACHE_DIR": str(cache / "triton"), "VCORE_CACHE_DIR": str(cache / "vcore")}
+    command = [sys.executable, "-m", "vcore", "run", "a fox", "-m", bench.checkpoint, "-o", bench.scratch]
+
+    def run(kernels: str, *flags: object) -> tuple[float, float]:
+        return run_process([*command, "--seed", 0, "--steps", 1, "--kernels", kernels, *flags], environment)
+
+    def cached() -> dict[object, int]:
+        return {path: path.stat().st_mtime_ns for path in cache.rglob("*") if path.suffix in (".cubin", ".so")}
+
+    run("torch", "--num-frames", 1)  # Brings the libraries and the weights into the page cache for all that follow.
+    uncompiled, _ = run("torch")
+    cold, memory = run("auto")
+    compiled = cached()
+    warm, _ = run("auto")
+    yield Row("One step to an MP4, empty kernel cache, beside `--kernels torch`", "s", cold, uncompiled, target=1)
+    yield Row("The same, second run", "s", warm, uncompiled, target=1)
+    again = len(cached().items() - compiled.items())
+    yield Row(f"Files compiled by the second run (the first: {len(compiled)})", "", again, limit=0)
+    shard = max(path.stat().st_size for path in bench.checkpoint.rglob("*.safetensors")) / GIB
+    yield Row("Peak host memory of the whole run", "GiB", memory, limit=shard + 4)

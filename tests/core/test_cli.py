@@ -1,0 +1,200 @@
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import av
+import pytest
+
+from tests.helpers import SMALL_FLAGS, picture
+from vcore import _loading
+
+
+def settings_of(path):
+    with av.open(str(path)) as container:
+        return json.loads(container.metadata["comment"])
+
+
+def files(folder="."):
+    return sorted(path for path in Path(folder).rglob("*") if path.is_file())
+
+
+@pytest.fixture
+def run(cli, tiny):
+    return lambda *arguments: cli("run", "-m", tiny(), *SMALL_FLAGS, *arguments)
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    calls, load = [], _loading.load_parts
+    monkeypatch.setattr(_loading, "load_parts", lambda *arguments: calls.append(1) or load(*arguments))
+    return calls
+
+
+def test_the_closing_line_has_times_kernel_seed_and_file(run):
+    code, out, _ = run("a red ball", "--seed", 3, "--fps", 8)
+    assert code == 0
+    times = ", ".join(rf"{stage} [\d.]+ s" for stage in ("load", "text", "noise", "denoise", "decode", "write"))
+    assert re.fullmatch(rf"{times} \| dense attention on .+ \| seed 3 \| a-red-ball-3\.mp4\n", out)
+    stored = settings_of("a-red-ball-3.mp4")
+    assert (stored["prompt"], stored["seed"], stored["fps"], stored["num_inference_steps"]) == ("a red ball", 3, 8, 2)
+
+
+def test_nothing_is_overwritten_unasked(run, loads):
+    Path("mine.mp4").write_text("mine")
+    code, _, err = run("a ball", "-o", "mine.mp4")
+    assert (code, Path("mine.mp4").read_text(), loads) == (1, "mine", [])
+    assert "already exists" in err
+    assert run("a ball", "-o", "mine.mp4", "--overwrite")[0] == 0
+    assert settings_of("mine.mp4")["prompt"] == "a ball"
+    for _ in range(2):
+        run("a ball", "--seed", 1, "-o", "clips")
+    assert [path.name for path in files("clips")] == ["a-ball-1-2.mp4", "a-ball-1.mp4"]
+
+
+def test_one_frame_is_a_png_and_a_gif_can_be_asked_for(run):
+    run("a ball", "--seed", 1, "--num-frames", 1)
+    run("a ball", "--seed", 1, "--format", "gif")
+    assert [path.read_bytes()[:4] for path in files()] == [b"GIF8", b"\x89PNG"]
+
+
+def test_a_prompt_stays_text(run):
+    prompt = "../../[bold]x[/]\x1b[2J {seed} $(id) %d"
+    code, out, err = run(prompt, "--seed", 0)
+    assert (code, files()) == (0, [Path("bold-x-2j-seed-id-d-0.mp4")])
+    assert settings_of(files()[0])["prompt"] == prompt
+    assert "\x1b" not in out + err + run("a ball", "-o", "\x1b[2J.avi")[2]
+
+
+def test_fastvideos_spellings_work(cli, tiny):
+    flags = "--num_inference_steps 7 --num_frames=9 --sp-size 1 --output-path clips/ --guidance_scale 2 --dry-run"
+    plan = json.loads(cli("run", "--model-path", tiny(), "--prompt", "a --b_c", *flags.split())[1])
+    assert (plan["prompt"], plan["num_inference_steps"], plan["num_frames"]) == ("a --b_c", 7, 9)
+    assert plan["output"].startswith("clips/")
+
+
+def test_a_dry_run_checks_the_files_but_loads_and_writes_nothing(cli, checkpoint, loads):
+    code, out, _ = cli("run", "a ball", "-m", checkpoint, "--dry-run", "-o", "new/a.mp4")
+    assert (code, loads, list(Path().iterdir())) == (0, [], [])
+    assert list(json.loads(out)["stages"]) == ["text", "noise", "denoise", "decode"]
+    next(checkpoint.glob("vae/*.safetensors")).write_bytes(b"")
+    assert "truncated" in cli("run", "a ball", "-m", checkpoint, "--dry-run")[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.yaml", "prompt: a ball\nseed: 1\nfps: 5\nflow-shift: 2\nmodel.vae_dtype: float16\n"),
+        ("a.toml", 'prompt = "a ball"\nseed = 1\nfps = 5\nflow_shift = 2\n[model]\nvae_dtype = "float16"\n'),
+        ("a.json", '{"prompt": "a ball", "seed": 1, "fps": 5, "flow_shift": 2, "model": {"vae_dtype": "float16"}}'),
+    ],
+)
+def test_set_beats_flags_which_beat_the_config(run, name, text):
+    Path(name).write_text(text, "utf-8-sig", newline="\r\n")
+    plan = json.loads(run("--config", name, "--seed", 2, "--fps", 6, "--set", "fps=7", "--dry-run")[1])
+    assert (plan["prompt"], plan["flow_shift"], plan["seed"], plan["fps"]) == ("a ball", 2, 2, 7)
+    assert plan["model_options"] == {"vae_dtype": "float16"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "give a prompt"),
+        ([" "], "give a prompt"),
+        (["a", "--prompt", "b"], "twice"),
+        (["a", "--prompts", "b.txt"], "not both"),
+        (["a", "--hieght", 32], "--height"),
+        (["a", "--height", "tall"], "--height"),
+        (["a", "--height", 40], "32 or 48"),
+        (["a", "--set", "sead=1"], "Did you mean 'seed'"),
+        (["a", "--set", "seed"], "NAME=VALUE"),
+        (["a", "--num-gpus", 2], "one GPU"),
+        (["a", "--image", "absent.png"], "absent.png"),
+        (["a", "--config", "absent.yaml"], "absent.yaml"),
+        (["a", "-o", "a.avi"], "must end in"),
+        (["a", "-o", "a.png"], "one frame, not 5"),
+        (["a", "-o", "a.gif", "--fps", 60], "at most 50"),
+        (["a", "-o", f"{__file__}/a.mp4"], "cannot write"),
+        (["a", "-o", "a" * 300 + ".mp4"], "cannot write"),
+        (["a", "-m", "dmeo"], "Did you mean 'demo'"),
+        (["a", "-m", "./no/such/folder"], "is not a folder"),
+        (["--prompts", "absent.txt"], "absent.txt"),
+    ],
+)
+def test_a_mistake_gets_one_message_before_weights_load(run, loads, arguments, message):
+    code, out, err = run(*arguments)
+    assert code != 0 and message in err
+    assert (out, loads, files()) == ("", [], [])
+
+
+def test_an_unknown_command_gets_a_suggestion(cli):
+    assert "Did you mean 'run'?" in cli("rnu")[2]
+
+
+def test_a_prompts_file_loads_once_writes_a_file_a_row_and_resumes(run, loads):
+    rows = ["prompt,seed,num_frames", "a ball,,", "a ball,,", "a cube,4,9"]
+    Path("shots.csv").write_text("\n".join(rows))
+    assert run("--prompts", "shots.csv")[0] == 0
+    first, second, third = files("outputs")
+    assert len(loads) == 1
+    assert settings_of(first)["seed"] != settings_of(second)["seed"]
+    assert (settings_of(third)["seed"], settings_of(third)["num_frames"]) == (4, 9)
+
+    assert "skipping 3 of 3" in run("--prompts", "shots.csv")[2]
+    assert len(loads) == 1
+    second.unlink()
+    Path("shots.csv").write_text("\n".join([rows[0], "a new one,,", *rows[1:]]))
+    _, out, err = run("--prompts", "shots.csv")
+    assert "skipping 2 of 4" in err and len(out.splitlines()) == 2
+    assert len(run("--prompts", "shots.csv", "--guidance-scale", 2)[1].splitlines()) == 4
+
+
+def test_every_bad_row_is_named_before_any_runs(run, loads):
+    Path("shots.jsonl").write_text('"fine"\n{"prompt": "a", "height": 40}\n{"prompt": "b", "seed": "x"}')
+    code, _, err = run("--prompts", "shots.jsonl")
+    assert (code, loads) == (1, [])
+    assert re.search(r"(?s)line 2: .*height.*line 3: .*seed", err)
+
+
+def test_rows_find_images_beside_their_file(cli, tiny):
+    Path("set").mkdir()
+    picture().save("set/first.png")
+    Path("set/shots.json").write_text('{"data": [{"caption": "a ball", "image_path": "first.png"}]}')
+    assert cli("run", "-m", tiny("i2v"), "--prompts", "set/shots.json", *SMALL_FLAGS)[0] == 0
+    assert len(files("outputs")) == 1
+
+
+def test_compare(run, cli):
+    for seed in (0, 1):
+        run("a ball", "--seed", seed, "-o", f"{seed}.mp4")
+    assert cli("compare", "0.mp4", "0.mp4")[1] == "PSNR inf dB, SSIM 1.0000, 5 frames\n"
+    result = json.loads(cli("compare", "0.mp4", "1.mp4", "--json")[1])
+    assert 3 < result["psnr"] < 30 and result["ssim"] < 0.9
+    Path("text.mp4").write_text("hello")
+    assert "cannot read text.mp4" in cli("compare", "0.mp4", "text.mp4")[2]
+
+
+def test_doctor_tries_the_kernels_and_reports_a_broken_plugin(cli, install):
+    code, out, _ = cli("doctor")
+    assert code == 0, out
+    assert re.search(r"(?s)torch +2\..*attention dense +works.*fused layers +.*H.264 encoding +works", out)
+    install("broken", "import absent")
+    code, out, _ = cli("doctor")
+    assert code == 1 and "No module named 'absent'" in out
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_no_partial_file(tiny, tmp_path, number):
+    flags = [*SMALL_FLAGS, "--num-frames", 4097, "--steps", 1, "-o", tmp_path]
+    command = [sys.executable, "-m", "vcore", "run", "a ball", "-m", tiny(), *map(str, flags)]
+    hear = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 (a background job inherits SIG_IGN)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=hear) as process:
+        while not files(tmp_path):
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.01)
+        process.send_signal(number)
+        assert "Traceback" not in process.communicate()[1]
+    assert (process.returncode, files(tmp_path)) == (128 + number, [])

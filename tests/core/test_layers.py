@@ -1,0 +1,46 @@
+"""Each fused kernel against its layer's plain PyTorch."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.helpers import DEVICE, KERNEL_DTYPES, assert_fused_matches, error
+from vcore.layers import AddNorm, CrossAttention, FeedForward, HeadNorm
+
+pytestmark = pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(*shape, device=DEVICE).to(dtype)
+
+
+@pytest.mark.parametrize("given", ["update", "update gate", "scale shift", "update gate scale shift rows"])
+@pytest.mark.parametrize("width", [40, 1536])
+def test_add_norm(dtype, given, width):
+    gate, scale, shift = randn(2, 3 if "rows" in given else 1, 3, width).unbind(2)
+    inputs = {"update": randn(2, 5, width, dtype=dtype), "gate": gate, "scale": scale[:1], "shift": shift}
+    inputs["rows"] = torch.tensor([2, 0, 1, 1, 2], dtype=torch.int32, device=DEVICE)
+    x = randn(2, 5, width, dtype=dtype) + 3
+    assert_fused_matches(AddNorm(width, 1e-6), x, **{name: inputs[name] for name in given.split()})
+
+
+@pytest.mark.parametrize(("heads", "dim", "with_rope"), [(3, 12, True), (12, 128, True), (5, 64, False)])
+def test_head_norm(dtype, heads, dim, with_rope):
+    layer = HeadNorm(heads, dim, 1e-6).to(DEVICE, dtype)
+    torch.nn.init.normal_(layer.weight)
+    x = randn(2, 5, 3 * heads * dim, dtype=dtype).chunk(3, -1)[1]
+    assert_fused_matches(layer, x, randn(5, dim // 2, 2) if with_rope else None)
+
+
+@pytest.mark.parametrize(("dim", "keys", "repeats"), [(12, 1, 512), (64, 33, 480), (128, 257, 1), (128, 64, 2)])
+def test_cross_attention_counts_the_last_key_many_times(dtype, dim, keys, repeats):
+    layer, q, (k, v) = CrossAttention(2, dim), randn(2, 70, 2, dim, dtype=dtype), randn(2, 2, keys, 2, dim, dtype=dtype)
+    assert_fused_matches(layer, q, k, v, repeats)
+    index = torch.arange(keys + repeats - 1).clamp_max(keys - 1)
+    spelt_out = F.scaled_dot_product_attention(*(x.double().transpose(1, 2) for x in (q, k[:, index], v[:, index])))
+    assert error(layer(q, k, v, repeats), spelt_out.transpose(1, 2)) < 100 * torch.finfo(dtype).eps
+
+
+@pytest.mark.gpu
+def test_feed_forward(dtype):
+    assert_fused_matches(FeedForward(64, 256).to(DEVICE, dtype), 3 * randn(2, 70, 64, dtype=dtype))
