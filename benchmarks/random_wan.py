@@ -1,10 +1,13 @@
 """Writes a full-size Wan2.1 1.3B folder with random weights, through diffusers and transformers."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 
+from vcore.tensorfile import read_header
 from vcore_demo import FOLDER
 
 DIT = {"num_attention_heads": 12, "num_layers": 30, "ffn_dim": 8960}
@@ -42,3 +45,26 @@ def save_checkpoint(folder: Path, device: str = "cuda") -> None:
     WanPipeline(**models, **small).save_config(folder)
     models.clear()
     torch.cuda.empty_cache()
+
+
+def save_fastwan(base: Path, folder: Path) -> dict[str, torch.Tensor]:
+    """Link to a Wan folder, and add what makes it FastWan's: the pipeline's name, and VSA's gates, which are returned."""
+    for part in base.iterdir():
+        if part.is_dir():
+            (folder / part.name).mkdir(parents=True)
+            for file in part.iterdir():
+                if part.name != "transformer" or not file.name.endswith(".index.json"):
+                    (folder / part.name / file.name).symlink_to(file.absolute())
+    index = json.loads((base / "model_index.json").read_text())
+    (folder / "model_index.json").write_text(json.dumps({**index, "_class_name": "WanDMDPipeline"}))
+
+    torch.manual_seed(0)
+    transformer, gates = folder / "transformer", {}
+    config = json.loads((transformer / "config.json").read_text())
+    width = config["num_attention_heads"] * config["attention_head_dim"]
+    for layer in range(config["num_layers"]):
+        gates |= torch.nn.Linear(width, width).state_dict(prefix=f"blocks.{layer}.to_gate_compress.")
+    save_file(gates, transformer / "gates.safetensors")
+    files = {name: file.name for file in transformer.glob("*.safetensors") for name in read_header(file)}
+    (transformer / "diffusion_pytorch_model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return gates

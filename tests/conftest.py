@@ -86,3 +86,20 @@ def install(tmp_path, monkeypatch):
     registry.cache_clear()
     for name in names:
         sys.modules.pop(name, None)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The names of the block-sparse kernels that ran."""
+    from vcore_block_sparse import hopper_attention, triton_attention
+
+    seen = set()
+
+    def spy(module, function, label):
+        real = getattr(module, function)
+        monkeypatch.setattr(module, function, lambda *arguments: seen.add(label) or real(*arguments))
+
+    spy(hopper_attention, "forward", "hopper")
+    spy(triton_attention, "forward", "triton")
+    spy(triton_attention, "backward", "backward")
+    return seen

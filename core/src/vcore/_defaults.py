@@ -26,6 +26,7 @@ class Stored:
     model_options: dict[str, Any] = field(default_factory=dict)
     attention: str | None = None
     attention_options: dict[str, Any] = field(default_factory=dict)
+    teacache: dict[str, Any] = field(default_factory=dict)
 
 
 def read_stored(checkpoint: Checkpoint) -> Stored:
@@ -41,7 +42,9 @@ def read_stored(checkpoint: Checkpoint) -> Stored:
     attention, options = values.pop("attention", None), values.pop("attention_options", {})
     if not isinstance(attention, str | None) or not isinstance(options, dict) or (options and not attention):
         raise VcoreError(f"{path}: attention must be a backend's name, and attention_options an object beside it")
-    return Stored(values, model_options, attention, options)
+    if not isinstance(teacache := values.pop("teacache", {}), dict):
+        raise VcoreError(f"{path}: teacache must be an object of its options")
+    return Stored(values, model_options, attention, options, teacache)
 
 
 class Defaults:

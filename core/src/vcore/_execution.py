@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vcore.attention import Attention, AttentionBackend, Case, Geometry, Plan
+from vcore.attention import Attention, AttentionBackend, Case, Geometry, Plan, Shortcut
 from vcore.errors import Cancelled, CheckFailed, Problem, VcoreError
 from vcore.model import Model
 from vcore.request import Request
@@ -73,6 +73,8 @@ class Execution:
     parts: Mapping[str, Any]
     plan: Callable[[Case], Plan]
     backend: AttentionBackend
+    shortcut: Callable[[int], Shortcut] | None
+    """Makes a fresh one for a number of steps."""
     validators: Sequence[Validator]
     callback: Callback | None
     latents: list[Tensor] | None
@@ -92,7 +94,7 @@ class Execution:
 
     def attention(self, geometry: Geometry) -> Attention:
         case = Case(geometry, self.runtime.device, self.runtime.dtype, self.request.num_inference_steps)
-        return Attention(self.backend, self.plan(case))
+        return Attention(self.backend, self.plan(case), shortcut=self.shortcut(case.steps) if self.shortcut else None)
 
     def step(self, done: int, total: int, field: str, value: Tensor) -> None:
         stage = self._active[-1].name

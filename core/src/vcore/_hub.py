@@ -6,6 +6,16 @@ from pathlib import Path
 from vcore.errors import VcoreError
 
 
+def tensor_names(repo: str, commit: str, file: str) -> list[str]:
+    """From the header of a safetensors file, without downloading the rest. Empty if the hub does not supply it."""
+    import huggingface_hub
+
+    try:
+        return list(huggingface_hub.parse_safetensors_file_metadata(repo, file, revision=commit).tensors)
+    except Exception:  # Fetching the file will say what is wrong.
+        return []
+
+
 def fetch(repo: str, patterns: Sequence[str], commit: str | None = None) -> Path:
     """The snapshot folder, which is named after its commit."""
     import huggingface_hub

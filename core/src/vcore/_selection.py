@@ -1,16 +1,38 @@
 """Turns names and options into plugin components."""
 
 import logging
+import os
 from collections.abc import Mapping
 from typing import Any
 
+from vcore._defaults import Stored
 from vcore._registry import describe, registry
+from vcore.attention import AttentionBackend
 from vcore.checkpoint import Checkpoint
 from vcore.errors import VcoreError, suggest
-from vcore.model import Model
+from vcore.model import Model, Preset
 from vcore.validator import Validator
 
 log = logging.getLogger("vcore")
+
+
+_KEYWORDS: dict[str, tuple[Any, str]] = {
+    "model": (str | os.PathLike | None, "a hub id, a folder or a name"),
+    "attention": (str | AttentionBackend | None, "a backend or its name"),
+    "attention_options": (Mapping | None, "a mapping of options"),
+    "preset": (str | None, "a name"),
+    "model_options": (Mapping | None, "a mapping of options"),
+    "teacache": (bool | Mapping | None, "True, False or a mapping of options"),
+    "stages": (list | tuple | Mapping, "a list of stages or their names, or a mapping from names to options"),
+    "validators": (bool | Mapping, "True, False or a mapping from names to options"),
+}
+
+
+def check_keywords(given: Mapping[str, Any]) -> None:
+    """Refuse a pipeline's keywords of the wrong type."""
+    for name, (kind, wanted) in _KEYWORDS.items():
+        if not isinstance(given[name], kind):
+            raise VcoreError(f"{name} must be {wanted}, not {given[name]!r:.80}")
 
 
 def make(kind: str, name: str, options: Mapping[str, Any] | None) -> Any:
@@ -33,10 +55,26 @@ def choose_model(checkpoint: Checkpoint, options: Mapping[str, Any]) -> tuple[st
         raise VcoreError(f"the models {' and '.join(found)} all recognise {checkpoint.name}; uninstall all but one")
     if not found:
         advice = [registry().advice("model", pipeline), *(f"Also, {failure}." for failure in failures)]
+        installed = [f"{name} ({claims[0][1].summary})" for name, claims in registry().claims("model").items()]
+        advice.append(f"Installed models: {', '.join(installed)}." if installed else "")
         message = f"no installed plugin recognises {checkpoint.name}, a {pipeline}. {' '.join(filter(None, advice))}"
         raise VcoreError(message.strip())
     [(name, kind)] = found.items()
     return name, kind(checkpoint, kind.options_type.parse(options, f"the model {name}"))
+
+
+def choose_backend(
+    choice: str | AttentionBackend, options: Mapping[str, Any] | None, preset: Preset, stored: Stored
+) -> tuple[str, AttentionBackend]:
+    """A backend and its name. The options given outrank those of vcore.json, and those the preset's."""
+    if isinstance(choice, AttentionBackend):
+        if options:
+            raise VcoreError("attention_options go with a backend's name; a backend that is passed has its own")
+        return type(choice).__name__, choice
+    own = stored.attention_options if choice == stored.attention else {}
+    return choice, make(
+        "attention backend", choice, {**preset.attention_options.get(choice, {}), **own, **(options or {})}
+    )
 
 
 def choose_validators(choice: bool | Mapping[str, bool | Mapping[str, Any]]) -> list[Validator]:

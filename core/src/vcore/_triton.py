@@ -10,10 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vcore import _triton_fp8
+from vcore._triton_fp8 import scale_for
+
 
 @triton.jit(do_not_specialize=["tokens", "has_update", "has_gate", "has_norm", "has_rows"])
 def _add_norm(
-    x_ptr, update_ptr, gate_ptr, scale_ptr, shift_ptr, rows_ptr, sum_ptr, out_ptr,
+    x_ptr, update_ptr, gate_ptr, scale_ptr, shift_ptr, rows_ptr, sum_ptr, out_ptr, fp8_ptr, fp8_scale_ptr,
     gate_batch, gate_row, scale_batch, scale_row, shift_batch, shift_row,
     tokens, eps, has_update, has_gate, has_norm, has_rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -34,7 +37,12 @@ def _add_norm(
         normed = centred * tl.rsqrt(tl.sum(centred * centred) / WIDTH + eps)
         scale = tl.load(scale_ptr + batch * scale_batch + row * scale_row + column, inside)
         shift = tl.load(shift_ptr + batch * shift_batch + row * shift_row + column, inside)
-        tl.store(out_ptr + at, normed * scale + shift, inside)
+        out = tl.where(inside, normed * scale + shift, 0.0)
+        tl.store(out_ptr + at, out, inside)
+        if fp8_ptr is not None:
+            fp8_scale = scale_for(tl.max(tl.abs(out)))
+            tl.store(fp8_scale_ptr + batch * tokens + token, fp8_scale)
+            tl.store(fp8_ptr + at, (out * (1 / fp8_scale)).to(tl.float8e4nv), inside)
 
 
 def _warps(block: int) -> int:
@@ -49,6 +57,7 @@ def add_norm(
     shift: Tensor | None,
     rows: Tensor | None,
     eps: float,
+    with_fp8: bool,
 ) -> tuple[Tensor, Tensor]:
     x = x.contiguous()
     batch, tokens, width = x.shape
@@ -58,12 +67,14 @@ def add_norm(
     absent = x.new_empty((1, 1, 1), dtype=torch.float32)
     tables = [absent if table is None else table for table in (gate, scale, shift)]
     strides = [table.stride(dim) if table.shape[dim] > 1 else 0 for table in tables for dim in (0, 1)]
-    block = triton.next_power_of_2(width)
+    block, quantised = triton.next_power_of_2(width), _triton_fp8.outputs_for(x) if with_fp8 else None
     _add_norm[tokens, batch](
         x, x if update is None else update.contiguous(), *tables, absent.view(torch.int32) if rows is None else rows,
-        total, out, *strides, tokens, eps, *(int(given is not None) for given in (update, gate, scale, rows)),
-        width, block, num_warps=_warps(block),
+        total, out, *(quantised or (None, None)), *strides, tokens, eps,
+        *(int(given is not None) for given in (update, gate, scale, rows)), width, block, num_warps=_warps(block),
     )  # fmt: skip
+    if quantised and scale is not None:
+        _triton_fp8.attach(out, quantised)
     return total, out
 
 

@@ -1,6 +1,7 @@
 """The attention-backend interface, and the handle through which a DiT uses whichever backend is chosen."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -76,6 +77,9 @@ class Call:
 class AttentionBackend(Configurable, ABC):
     """A way to compute self-attention. It keeps nothing about a request on itself."""
 
+    without_weights: str | None = None
+    """If set, a checkpoint may lack all `layer_weights`: the user gets this warning, and `call.weights` is None."""
+
     def unsupported(self, case: Case) -> str | None:
         """Why this case cannot run, or None if it can."""
         return None
@@ -91,9 +95,16 @@ class AttentionBackend(Configurable, ABC):
         """The weights that the backend needs in each layer. They load from the checkpoint with the DiT's."""
         return None
 
+    def warm_up(self, heads: int, head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
+        """Compile kernels by running them on a small input. On a GPU this is called while the weights load."""
+
     @abstractmethod
     def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
         """All of [batch, tokens, heads, head_dim], with video tokens in the plan's order and then any text."""
+
+
+Shortcut = Callable[[Callable[[Tensor], Tensor], Tensor, Mapping[str, Tensor], int], Tensor]
+"""Stands in for a DiT's blocks, given the arguments of `Attention.through` and the step."""
 
 
 @dataclass
@@ -104,10 +115,15 @@ class Attention:
     plan: Plan
     step: int = 0
     state: dict[Any, Any] = field(default_factory=dict)
+    shortcut: Shortcut | None = None
 
     def enter(self, x: Tensor, dim: int = 1) -> Tensor:
         """Put a per-token input, given in raster order, in the order that the blocks work in."""
         return x if self.plan.order is None else x.index_select(dim, self.plan.order)
+
+    def through(self, blocks: Callable[[Tensor], Tensor], x: Tensor, signals: Mapping[str, Tensor]) -> Tensor:
+        """`blocks(x)`, unless TeaCache judges by one of the model's `signals` that it can be skipped."""
+        return blocks(x) if self.shortcut is None else self.shortcut(blocks, x, signals, self.step)
 
     def leave(self, x: Tensor, dim: int = 1) -> Tensor:
         """Undo `enter`."""

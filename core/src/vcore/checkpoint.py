@@ -1,8 +1,10 @@
 """A checkpoint in diffusers' layout: a local folder, or a hub repository fetched as its files are needed."""
 
+import hashlib
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -82,6 +84,27 @@ class Checkpoint:
     def weight_files(self, part: str) -> list[str]:
         """The files that may hold a part's weights: its shards, and the usual names of a single file."""
         return [f"{part}/{name}" for name in (*sorted(set(self._weight_map(part).values())), *_WEIGHTS)]
+
+    def tensor_names(self, part: str) -> Sequence[str]:
+        """The names of a part's tensors, before its weights are fetched. Empty if they cannot be read."""
+        with suppress(VcoreError):
+            return list(self.tensors(part))
+        if (names := self._weight_map(part)) or not self.hub_id:
+            return list(names)
+        return _hub.tensor_names(self.hub_id, self.folder.name, f"{part}/{_WEIGHTS[0]}")
+
+    def fingerprint(self) -> str:
+        """Tells checkpoints apart however they are named, by a hub's commit or by samples of a folder's files."""
+        if self.hub_id:
+            return self.folder.name
+        digest = hashlib.sha256()
+        for path in sorted(path for path in self.folder.glob("*/*") if path.suffix in (".safetensors", ".json")):
+            with suppress(OSError), path.open("rb") as file:
+                size = file.seek(0, os.SEEK_END)
+                for sample in range(64):
+                    file.seek(size * sample // 64)
+                    digest.update(file.read(4096))
+        return digest.hexdigest()
 
     def tensors(self, part: str) -> dict[str, StoredTensor]:
         """Every tensor of a part whose files have been fetched."""

@@ -1,10 +1,13 @@
 """Reads text as people save it, and writes files whole or not at all."""
 
 import codecs
+import gzip
 import json
+import logging
 import os
 import secrets
 import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +16,8 @@ from typing import Any
 from vcore.errors import VcoreError
 
 __all__ = ["atomic_write", "check_writable", "parse_json", "read_json", "read_text"]
+
+log = logging.getLogger("vcore")
 
 MAX_TEXT_BYTES = 64 << 20
 LFS_POINTER = b"version https://git-lfs"
@@ -39,17 +44,21 @@ def _decode(data: bytes, path: Path) -> str:
     # high bytes mean another code page, which cannot be told from its neighbours.
     high = bytes(byte >> 7 for byte in data)
     if encoding == "utf-8" and b"\1\1\1\1" not in high and not {0x81, 0x8D, 0x8F, 0x90, 0x9D} & set(data):
+        log.warning(f"{path} is not UTF-8 (line {line}), and was read as Windows-1252")
         return data.decode("cp1252")
     raise VcoreError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8")
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252 text, without byte-order marks and with `\\n` for every line ending."""
+    """UTF-8, UTF-16, UTF-32 or Windows-1252 text, gzipped or not, without byte-order marks and with `\\n` newlines."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)
-    except OSError as error:
-        raise VcoreError(f"cannot read {path}: {error.strerror}") from None
+        if data.startswith(b"\x1f\x8b"):
+            with gzip.open(path) as unpacked:
+                data = unpacked.read(MAX_TEXT_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise VcoreError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
     if len(data) > MAX_TEXT_BYTES:
         raise VcoreError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB, the limit for text files")
     if data.startswith(LFS_POINTER):
@@ -78,7 +87,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _exists(path: Path) -> VcoreError:
-    return VcoreError(f"{path} already exists. Choose another name, or ask to overwrite it")
+    return VcoreError(f"{path} already exists. Choose another name, or pass --overwrite (overwrite=True)")
 
 
 def check_writable(path: Path, overwrite: bool = False) -> None:

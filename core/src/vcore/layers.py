@@ -48,9 +48,10 @@ class AddNorm(Fusable):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.width, self.eps = width, eps
+        self.feeds_fp8 = False
 
     def extra_repr(self) -> str:
-        return str(self.width)
+        return f"{self.width}, feeds_fp8={self.feeds_fp8}"
 
     def forward(
         self,
@@ -65,7 +66,7 @@ class AddNorm(Fusable):
         if self.on_kernel:
             from vcore import _triton
 
-            return _triton.add_norm(x, update, gate, scale, shift, rows, self.eps)
+            return _triton.add_norm(x, update, gate, scale, shift, rows, self.eps, self.feeds_fp8)
 
         def per_token(table: Tensor) -> Tensor:
             return table if rows is None or table.shape[1] == 1 else table.index_select(1, rows)
@@ -81,7 +82,7 @@ class AddNorm(Fusable):
         from vcore import _triton
 
         x = torch.zeros(1, 2, self.width, device=device, dtype=dtype)
-        _triton.add_norm(x, x, None, None, None, None, self.eps)
+        _triton.add_norm(x, x, None, None, None, None, self.eps, self.feeds_fp8)
 
 
 class HeadNorm(Fusable):

@@ -47,18 +47,24 @@ class SizeRule:
 
 @dataclass(frozen=True)
 class Preset:
-    """What a checkpoint's publisher recommends. `settings` holds defaults for the request."""
+    """What a checkpoint's publisher recommends. `settings` holds defaults for the request.
+
+    `attention_options` holds defaults by backend, and `teacache` published fits as TeaCache's options, the usual first.
+    """
 
     name: str
     settings: Mapping[str, Any]
     hub_ids: tuple[str, ...] = ()
     attention_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    teacache: Sequence[Mapping[str, Any]] = ()
 
 
 class Model(Configurable, ABC):
     """Made from a checkpoint's configuration files alone; no weights are read until its parts load."""
 
     request_type: ClassVar[type[Request]] = Request
+    teacache_signals: ClassVar[tuple[str, ...]] = ()
+    """The names of the signals that the DiT passes to `Attention.through`."""
 
     def __init__(self, checkpoint: Checkpoint, options: Options | None = None) -> None:
         super().__init__(options)
@@ -84,6 +90,10 @@ class Model(Configurable, ABC):
     def checkpoint_settings(self) -> Mapping[str, Any]:
         """Defaults that the checkpoint's own files give, such as its scheduler's shift."""
         return {}
+
+    def checkpoint_attention(self) -> str | None:
+        """The backend that the checkpoint was trained for, if its tensors show one."""
+        return None
 
     def merge_settings(self, layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """Combine settings from the lowest default up to the user's. Override where one setting implies another."""

@@ -10,17 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vcore import _loading
+from vcore import _fp8, _loading
 from vcore._defaults import Defaults, read_stored
 from vcore._execution import Execution, report
-from vcore._selection import choose_model, choose_validators, make
-from vcore.attention import AttentionBackend, Case
+from vcore._selection import check_keywords, choose_backend, choose_model, choose_validators, make
+from vcore.attention import AttentionBackend, Case, Shortcut
 from vcore.checkpoint import Checkpoint
 from vcore.errors import Problem, VcoreError, suggest
 from vcore.parts import Part
 from vcore.request import Request
 from vcore.runtime import Runtime, triton_obstacle
 from vcore.stage import Progress, Stage, check_wiring
+from vcore.teacache import TeaCache, choose_options
 from vcore.video import Stream, Video
 
 __all__ = ["Pipeline", "load"]
@@ -33,10 +34,12 @@ class Pipeline:
 
     model: a hub id, a folder or a registered name.
     device, dtype: by default the GPU in bfloat16, or the CPU in float32.
-    attention, attention_options: a backend's name, and its options.
+    attention, attention_options: a backend's name and its options, or a backend.
     preset: which of the model's presets supplies defaults.
     model_options: options of the model plugin.
     kernels: "triton" for fused kernels, "torch" for none, or "auto".
+    quantize: "fp8" for FP8 linear layers in the DiT's blocks. Lossy.
+    teacache: True, or a mapping of options, to skip steps. Lossy.
     stages: stages to add, as registered names, as objects, or as a mapping from names to options.
     validators: False for none, or a mapping from names to options or False.
     """
@@ -47,20 +50,27 @@ class Pipeline:
         *,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
-        attention: str | None = None,
+        attention: str | AttentionBackend | None = None,
         attention_options: Mapping[str, Any] | None = None,
         preset: str | None = None,
         model_options: Mapping[str, Any] | None = None,
         kernels: str = "auto",
+        quantize: str | None = None,
+        teacache: bool | Mapping[str, Any] = False,
         stages: Sequence[str | Stage] | Mapping[str, Mapping[str, Any]] = (),
         validators: bool | Mapping[str, bool | Mapping[str, Any]] = True,
     ) -> None:
+        check_keywords(locals())
         self.runtime = Runtime.choose(device, dtype)
+        if quantize not in (None, "fp8"):
+            raise VcoreError(f"quantize must be fp8, not {quantize!r}")
+        if quantize and (obstacle := _fp8.obstacle(self.runtime)):
+            raise VcoreError(f"FP8 cannot run: {obstacle}")
         if kernels not in _loading.KERNELS:
             raise VcoreError(f"unknown kernels {kernels!r}. {suggest(str(kernels), _loading.KERNELS)}")
         if kernels == "triton" and (obstacle := triton_obstacle(self.runtime.device)):
             raise VcoreError(f"the Triton kernels cannot run: {obstacle}")
-        self._kernels = kernels
+        self._kernels, self._quantize = kernels, quantize
         self._validators = choose_validators(validators)
 
         self.checkpoint = Checkpoint.open(model)
@@ -68,14 +78,20 @@ class Pipeline:
         self._family, self.model = choose_model(self.checkpoint, {**stored.model_options, **(model_options or {})})
         self._defaults = Defaults(self.model, stored, preset)
 
-        self._attention = attention or stored.attention or "dense"
-        options = {
-            **self._defaults.preset.attention_options.get(self._attention, {}),
-            **(stored.attention_options if self._attention == stored.attention else {}),
-            **(attention_options or {}),
-        }
-        self._backend: AttentionBackend = make("attention backend", self._attention, options)
+        self._attention, self._backend = choose_backend(
+            attention or stored.attention or self.model.checkpoint_attention() or "dense",
+            attention_options,
+            self._defaults.preset,
+            stored,
+        )
         self._plan = functools.lru_cache(maxsize=8)(self._backend.plan)
+
+        self._teacache = None
+        self._shortcut: Callable[[int], Shortcut] | None = None
+        if teacache not in (False, None):
+            known = [stored.teacache] if stored.teacache else self._defaults.preset.teacache
+            self._teacache = choose_options({} if teacache is True else teacache, known, self.model.teacache_signals)
+            self._shortcut = functools.partial(TeaCache, self._teacache)
 
         self._stages = self.model.stages()
         for stage in stages:
@@ -87,7 +103,6 @@ class Pipeline:
         self._unloaded: Mapping[str, Part] | None = None
         self._loaded: dict[str, Any] | None = None
         self._fused = False
-        self._sizes: dict[str, int] = {}
 
     def request(self, prompt: str, **settings: Any) -> Request:
         """Apply the defaults and every check that needs no weights. Takes the keywords of `generate`."""
@@ -128,22 +143,30 @@ class Pipeline:
             check_wiring(self._stages, parts)
             self._unloaded = {name: part for name, part in parts.items() if any(name in s.uses for s in self._stages)}
             self._fused = _loading.wants_fusing(self._kernels, self._unloaded, self.runtime)
-            self._sizes = {name: _loading.count_parameters(part) for name, part in self._unloaded.items()}
         return self._unloaded
 
     def check_files(self) -> None:
         """Fetch the files if they are on a hub, and check every tensor's name and shape, without loading any."""
-        parts = self._parts().values()
-        self.checkpoint.fetch([pattern for part in parts for pattern in part.files(self.checkpoint)])
-        for part in parts:
-            part.check(self.checkpoint)
+        if self._loaded is not None:
+            return
+        parts = self._parts()
+        self.checkpoint.fetch([pattern for part in parts.values() for pattern in part.files(self.checkpoint)])
+        _loading.drop_absent_weights(parts, self._backend, self.checkpoint)
+        try:
+            for part in parts.values():
+                part.check(self.checkpoint)
+        except VcoreError as error:
+            trained_for = self.model.checkpoint_attention()
+            if trained_for in (None, self._attention):
+                raise
+            raise VcoreError(f"{error}\nThis checkpoint holds weights for the attention {trained_for}") from None
 
     def load_weights(self) -> Self:
         if self._loaded is None:
             try:
                 self.check_files()
                 self._loaded, self._fused = _loading.load_parts(
-                    self._parts(), self.checkpoint, self.runtime, self._kernels
+                    self._parts(), self._backend, self.checkpoint, self.runtime, self._kernels, bool(self._quantize)
                 )
             except BaseException:
                 self._unloaded = None  # Frees what did load, so that another attempt starts clean.
@@ -172,6 +195,8 @@ class Pipeline:
             "attention": self._attention,
             "attention_options": self._backend.options.model_dump(mode="json", exclude_none=True),
             "attention_kernel": self._backend.kernel(self._case(request)),
+            **({"quantize": self._quantize} if self._quantize else {}),
+            **({"teacache": self._teacache.model_dump(mode="json")} if self._teacache else {}),
             "stages": {stage.name: stage.options.model_dump(mode="json") for stage in self._stages},
         }
 
@@ -192,7 +217,16 @@ class Pipeline:
         description = self.describe(request)
         log.info(f"attention: {self._attention} on {description['attention_kernel']}")
         execution = Execution(
-            request, self.model, self.runtime, parts, self._plan, self._backend, self._validators, callback, latents
+            request,
+            self.model,
+            self.runtime,
+            parts,
+            self._plan,
+            self._backend,
+            self._shortcut,
+            self._validators,
+            callback,
+            latents,
         )
         return Stream(execution.frames(self._stages), description, execution.timings)
 

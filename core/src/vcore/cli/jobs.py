@@ -31,6 +31,8 @@ class PipelineOptions(Options):
     preset: str | None = None
     model_options: dict[str, Any] = {}
     kernels: str = "auto"
+    quantize: str | None = None
+    teacache: bool | dict[str, Any] = False
     stages: list[str] | dict[str, dict[str, Any]] = []
     validators: bool | dict[str, bool | dict[str, Any]] = True
 

@@ -39,6 +39,8 @@ def run(
     device: Annotated[str | None, _flag(help="cpu, cuda or cuda:N.")] = None,
     dtype: Annotated[str | None, _flag(help="bfloat16, float16 or float32.")] = None,
     kernels: Annotated[str | None, _flag(help="auto, triton (fused layers) or torch.")] = None,
+    quantize: Annotated[str | None, _flag(metavar="fp8", help="FP8 linear layers; lossy.")] = None,
+    teacache: Annotated[bool | None, _flag("--teacache", help="Skip steps that change little; lossy.")] = None,
     num_gpus: Annotated[int | None, _flag("--num-gpus", "--sp-size", help="Only 1 is supported.")] = None,
     preset: Annotated[str | None, _flag(metavar="NAME", help="Which published defaults to use.")] = None,
     assignments: Annotated[

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vcore_wan.config import VAEConfig
-from vcore_wan.decoder_layers import Activate, Cache, Conv, DoubleSize, Norm, Pointwise, Sum, with_history
+from vcore_wan.decoder_layers import Activate, Cache, Conv, DoubleSize, Layer, Norm, Pending, Pointwise, with_history
 
 
 class ResBlock(nn.Module):
@@ -18,7 +18,7 @@ class ResBlock(nn.Module):
         self.norm2, self.conv2 = Activate(outputs), Conv(outputs, outputs, 3, 3, 3)
         self.conv_shortcut = Pointwise(inputs, outputs, 1, 1, 1) if inputs != outputs else None
 
-    def forward(self, x: Sum, cache: Cache) -> Sum:
+    def forward(self, x: Pending, cache: Cache) -> Pending:
         # Nesting the calls frees each full-size tensor as soon as it has been read.
         y = self.conv2(self.norm2.window(self.conv1(self.norm1.window(x, cache, True)), cache, False))
         y.skip = (self.conv_shortcut(x.total()) if self.conv_shortcut else x).total()
@@ -33,7 +33,7 @@ class FrameAttention(nn.Module):
         self.norm = Norm(channels, 1, 1)
         self.to_qkv, self.proj = Pointwise(channels, 3 * channels, 1, 1), Pointwise(channels, channels, 1, 1)
 
-    def forward(self, x: Sum, cache: Cache) -> Sum:
+    def forward(self, x: Pending, cache: Cache) -> Pending:
         skip = x.total()
         qkv = self.to_qkv(self.norm(skip).to(skip.dtype)).total().flatten(1, 2)[:, None]
         y = self.proj(F.scaled_dot_product_attention(*qkv.chunk(3, -1)).reshape(skip.shape))
@@ -59,7 +59,7 @@ class Level(nn.Module):
         x = x.repeat_interleave(channels * times * 4 // x.shape[-1], -1).unflatten(-1, (channels, times, 2, 2))
         return x.permute(0, 4, 1, 5, 2, 6, 3).reshape(-1, *like.shape[1:])[-len(like) :].contiguous()
 
-    def forward(self, x: Sum, cache: Cache, first: bool) -> Sum:
+    def forward(self, x: Pending, cache: Cache, first: bool) -> Pending:
         entry = x if self.has_shortcut else None
         for block in self.blocks:
             x = block(x, cache)
@@ -94,7 +94,7 @@ class WanDecoder(nn.Module):
 
     def prepare(self, dtype: torch.dtype) -> None:
         for layer in self.modules():
-            if isinstance(layer, Conv):
+            if isinstance(layer, Layer):
                 layer.prepare(dtype)
         # Undoing the latents' normalisation folds into the first layer, which stays in float32.
         weight, bias = self.post_quant_conv.weight.flatten(1), self.post_quant_conv.bias
@@ -108,13 +108,13 @@ class WanDecoder(nn.Module):
             x = layer(x, cache)
         for level in self.levels:
             x = level(x, cache, first)
-        x = self.conv_out(self.norm_out.window(x, cache, False))
+        pixels = self.conv_out(self.norm_out.window(x, cache, False)).total()
         patch = self.config.patch_size or 1
-        pixels = (x.value + self.conv_out.bias).unflatten(-1, (3, patch, patch))
+        pixels = pixels.unflatten(-1, (3, patch, patch))
         return pixels.permute(0, 1, 5, 2, 4, 3).flatten(3, 4).flatten(1, 2)
 
     def decode(self, latents: Tensor, cache: Cache) -> Iterator[Tensor]:
-        """See `vcore.decoding.Decoder`. Each latent frame gives one chunk of float32 frames."""
+        """See `vcore.decoding.Decoder`. Each latent frame gives one chunk of frames."""
         frames = F.linear(latents[0].movedim(0, -1).float(), self._weight, self._bias).to(self.conv_in.weight.dtype)
         for latent in frames.split(1):
             # cuDNN would otherwise do float32 convolutions with ten bits of precision.

@@ -165,9 +165,13 @@ class WanDiT(DiT):
 
         time = self.time_out(F.silu(self.time_in(timestep_features(timesteps.view(batch, -1), config.freq_dim))))
         modulation = self.time_modulation(F.silu(time)).unflatten(-1, (6, -1))
-        for block in self.blocks:
-            x = block(x, modulation, rows, rope, context, attention)
 
+        def blocks(x: Tensor) -> Tensor:
+            for block in self.blocks:
+                x = block(x, modulation, rows, rope, context, attention)
+            return x
+
+        x = attention.through(blocks, x, {"time_projection": modulation, "time_embedding": time})
         shift, scale = (self.modulation + time[:, :, None]).unbind(2)
         x = attention.leave(self.head(self.add_norm(x, None, None, 1 + scale, shift, rows)[1]))
         x = x.view(batch, frames, height, width, ph, pw, -1).permute(0, 6, 1, 2, 4, 3, 5)

@@ -38,6 +38,7 @@ class Wan(Model):
     options_type = WanOptions
     options: WanOptions
     request_type = WanRequest
+    teacache_signals = ("time_projection", "time_embedding")
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
@@ -83,6 +84,9 @@ class Wan(Model):
             return {**presets.DMD_SETTINGS, "num_inference_steps": None}
         shift = scheduler_shift(self.checkpoint)
         return {} if shift is None else {"flow_shift": shift}
+
+    def checkpoint_attention(self) -> str | None:
+        return "vsa" if any(".to_gate_compress." in n for n in self.checkpoint.tensor_names("transformer")) else None
 
     def merge_settings(self, layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         # As in diffusers, a lone guidance scale is for both experts.

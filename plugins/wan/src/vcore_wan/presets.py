@@ -3,10 +3,11 @@
 Sources: the model cards and `wan/configs/` of Wan-Video/Wan2.1 and Wan2.2, and FastVideo's presets (all Apache-2.0).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vcore.model import Preset
+from vcore_wan.teacache import FITS
 
 NEGATIVE_PROMPT = (
     "色调艳丽，过曝，静态，细节模糊不清，字幕，风格，作品，画作，画面，静止，整体发灰，最差质量，低质量，"
@@ -29,7 +30,8 @@ class Published:
 
 def _preset(name: str, size: tuple[int, int, int], fps: int, *hub_ids: str, **settings: Any) -> Preset:
     shape = dict(zip(("num_frames", "height", "width"), size, strict=True))
-    return Preset(name, {**shape, "fps": fps, **settings}, hub_ids)
+    sparsity = 0.9 if "14b" in name else 0.8
+    return Preset(name, {**shape, "fps": fps, **settings}, hub_ids, {"vsa": {"sparsity": sparsity}}, FITS.get(name, ()))
 
 
 def _wan(name: str, size: tuple[int, int, int], fps: int, steps: int, shift: int, *guidance: float) -> Preset:
@@ -66,4 +68,6 @@ def fitting(task: str, experts: int, width: int, sampler: str) -> list[Preset]:
     found = [entry for entry in PUBLISHED if entry.task == task]
     for trait, value in (("experts", experts), ("width", width), ("sampler", sampler)):
         found = [entry for entry in found if getattr(entry, trait) == value] or found
-    return [entry.preset for entry in found]
+    # Sizes and steps are a fair guess for another network. TeaCache's coefficients are not.
+    same = (found[0].experts, found[0].width, found[0].sampler) == (experts, width, sampler)
+    return [entry.preset if same else replace(entry.preset, teacache=()) for entry in found]

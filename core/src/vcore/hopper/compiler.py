@@ -1,0 +1,97 @@
+"""CUDA source to machine code for sm_90a, cached on disk."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from vcore.errors import VcoreError
+from vcore.files import atomic_write
+
+_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
+_FLAGS = (b"--gpu-architecture=sm_90a", b"--std=c++17", b"--use_fast_math")
+
+
+@functools.cache
+def nvrtc() -> ctypes.CDLL | None:
+    """The library of torch's own CUDA version, from NVIDIA's wheel or else from the system."""
+    major = (torch.version.cuda or "*").partition(".")[0]
+    wheels = spec.submodule_search_locations or () if (spec := find_spec("nvidia")) else ()
+    for path in [*(path for root in wheels for path in Path(root).glob(f"*/lib/libnvrtc.so.{major}")), None]:
+        with contextlib.suppress(OSError):
+            # NVRTC opens its companion by name, which finds it only if it is loaded already.
+            for companion in path.parent.glob("libnvrtc-builtins.so.*") if path else ():
+                ctypes.CDLL(str(companion))
+            return ctypes.CDLL(str(path or f"libnvrtc.so.{major}"))
+    return None
+
+
+def _matrix_instructions(columns: int) -> str:
+    """wgmma names every register of its accumulator, so each width needs its own wrappers."""
+    count = columns // 2
+    registers = ", ".join(f"%{i}" for i in range(count))
+    accumulators = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+    instruction = f'wgmma.mma_async.sync.aligned.m64n{columns}k16.f32." TYPE "." TYPE " {{{registers}}}'
+    a, b, c, d, e, f, g = (f"%{count + i}" for i in range(7))
+    return f"""
+DEVICE void mma(float (&d)[{count}], u64 a, u64 b, int accumulate) {{
+  asm volatile("{{ .reg .pred p; setp.ne.b32 p, {c}, 0; {instruction}, {a}, {b}, p, 1, 1, 0, 0; }}"
+               : {accumulators} : "l"(a), "l"(b), "r"(accumulate));
+}}
+template <int N_INNERMOST> DEVICE void mma(float (&d)[{count}], const u32 (&a)[4], u64 b, int accumulate) {{
+  asm volatile("{{ .reg .pred p; setp.ne.b32 p, {f}, 0; {instruction}, {{{a}, {b}, {c}, {d}}}, {e}, p, 1, 1, {g}; }}"
+               : {accumulators} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulate), "n"(N_INNERMOST));
+}}"""
+
+
+def _run_nvrtc(library: ctypes.CDLL, source: str, name: str) -> bytes:
+    program, size = ctypes.c_void_p(), ctypes.c_size_t()
+
+    def result(kind: str) -> bytes:
+        getattr(library, f"nvrtcGet{kind}Size")(program, ctypes.byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        getattr(library, f"nvrtcGet{kind}")(program, buffer)
+        return buffer.raw
+
+    library.nvrtcCreateProgram(ctypes.byref(program), source.encode(), name.encode(), 0, None, None)
+    try:
+        if library.nvrtcCompileProgram(program, len(_FLAGS), (ctypes.c_char_p * len(_FLAGS))(*_FLAGS)):
+            raise RuntimeError(f"{name} did not compile:\n{result('ProgramLog').decode(errors='replace')}")
+        return result("CUBIN")
+    finally:
+        library.nvrtcDestroyProgram(ctypes.byref(program))
+
+
+def full_source(path: Path, dtype: torch.dtype, constants: Mapping[str, int]) -> str:
+    return "\n".join(
+        [
+            f'#define TYPE "{_TYPES[dtype]}"\n#define IS_BF16 {int(dtype == torch.bfloat16)}',
+            *(f"constexpr int {name} = {int(value)};" for name, value in constants.items()),
+            Path(__file__).with_name("prelude.cuh").read_text(encoding="utf-8"),
+            *map(_matrix_instructions, (32, 64, 96, 128, 192)),
+            f'#line 1 "{path.name}"\n{path.read_text(encoding="utf-8")}',
+        ]
+    )
+
+
+def compile_kernel(path: Path, dtype: torch.dtype, constants: Mapping[str, int]) -> bytes:
+    """The cubin of one file for a 16-bit type, with `constants` defined. It needs no GPU."""
+    if (library := nvrtc()) is None:
+        raise RuntimeError("the NVRTC library, which CUDA builds of torch install, was not found")
+    source, major, minor = full_source(path, dtype, constants), ctypes.c_int(), ctypes.c_int()
+    library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    key = hashlib.sha256(f"{major.value}.{minor.value} {_FLAGS} {source}".encode()).hexdigest()[:32]
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vcore")
+    cached = Path(os.environ.get("VCORE_CACHE_DIR") or home, f"{path.stem}-{key}.cubin")
+    with contextlib.suppress(OSError):
+        return cached.read_bytes()
+    cubin = _run_nvrtc(library, source, path.name)
+    with contextlib.suppress(VcoreError), atomic_write(cached, overwrite=True) as partial:
+        partial.write_bytes(cubin)
+    return cubin

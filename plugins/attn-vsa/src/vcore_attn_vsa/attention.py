@@ -1,0 +1,104 @@
+"""The VSA operator: coarse attention between pooled tiles, and fine attention in the tiles that score highest."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vcore.errors import VcoreError
+from vcore_block_sparse import (
+    KernelChoice,
+    Tiling,
+    block_sparse_attention,
+    check_inputs,
+    choose_kernel,
+    pool_tiles,
+    tile_video,
+    top_tiles,
+)
+
+TILE = (4, 4, 4)
+Budget = Literal["tiles", "tokens"]
+
+
+def tiles_kept(tiling: Tiling, sparsity: float, budget: Budget) -> int:
+    """Upstream's arithmetic exactly, rounding included: 0.7 of 20 tiles keeps 7.
+
+    "tiles" is its current rule. "tokens" is that of February 2026, which keeps fewer when some tiles are short.
+    """
+    if not 0 <= sparsity <= 1 or budget not in ("tiles", "tokens"):
+        raise VcoreError(f"sparsity is from 0 to 1 and budget is 'tiles' or 'tokens', not {sparsity} and {budget!r}")
+    total = tiling.video_tiles if budget == "tiles" else tiling.video_tokens / math.prod(TILE)
+    return min(max(math.ceil((1 - sparsity) * total), 1), tiling.video_tiles)
+
+
+def select(q: Tensor, k: Tensor, tiling: Tiling, kept: int, kernel: str) -> Tensor:
+    """The mask between all tiles, from the pooled [batch, heads, video tiles, head_dim]."""
+    q, k = q.detach(), k.detach()
+    if kernel != "torch" and q.is_cuda:
+        # Scores in 16 bits would tie all the time.
+        scores = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT, out_dtype=torch.float32).unflatten(0, q.shape[:2])
+    else:
+        scores = q.float() @ k.float().mT
+    mask, text = top_tiles(scores, kept, kernel), tiling.tiles - tiling.video_tiles
+    if text:
+        mask = F.pad(mask, (0, text, 0, text), value=True)
+        mask[..., tiling.visible_tiles :] = False
+    return mask
+
+
+def attend_in_tile_order(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gate: Tensor | None,
+    tiling: Tiling,
+    kept: int,
+    scale: float | None,
+    kernel: str,
+    with_coarse: bool = True,
+) -> Tensor:
+    """Leaving out the coarse term is what a gate of zeros does."""
+    kernel, video = choose_kernel(kernel, q.device, q.dtype, q.shape[-1]), tiling.video_tiles
+
+    def pooled(x: Tensor) -> Tensor:
+        return pool_tiles(x, tiling, kernel)[:, :video].transpose(1, 2)
+
+    pooled_q, pooled_k, coarse = pooled(q), pooled(k), None
+    if with_coarse:
+        coarse = F.scaled_dot_product_attention(pooled_q, pooled_k, pooled(v), scale=scale).transpose(1, 2)
+        if tiling.tiles > video:
+            coarse = F.pad(coarse, (0, 0, 0, 0, 0, tiling.tiles - video))  # Text queries get no coarse term.
+    mask = select(pooled_q, pooled_k, tiling, kept, kernel)
+    return block_sparse_attention(q, k, v, tiling, mask, coarse=coarse, gate=gate, scale=scale, kernel=kernel)
+
+
+def video_sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    grid: Sequence[int],
+    sparsity: float,
+    gate: Tensor | None = None,
+    *,
+    text_length: int | None = None,
+    budget: Budget = "tiles",
+    scale: float | None = None,
+    kernel: KernelChoice = "auto",
+) -> Tensor:
+    """VSA on [batch, tokens, heads, head_dim], with the tokens of `grid` (time, height, width) in raster order.
+
+    `gate` multiplies the coarse term, and counts as 1 if absent. Tokens after the grid's are text, of which the first
+    `text_length` are real (by default all): these join every query's softmax, and text queries see every real token.
+    """
+    check_inputs(q, k, v, gate)
+    if (slots := q.shape[1] - math.prod(grid)) < 0:
+        raise VcoreError(f"the grid {tuple(grid)} has {math.prod(grid)} tokens, but q has only {q.shape[1]}")
+    tiling = tile_video(grid, TILE, q.device, slots if text_length is None else text_length, slots)
+    q, k, v = (x[:, tiling.order] for x in (q, k, v))
+    gate = None if gate is None else gate[:, tiling.order]
+    kept = tiles_kept(tiling, sparsity, budget)
+    return attend_in_tile_order(q, k, v, gate, tiling, kept, scale, kernel)[:, tiling.inverse]

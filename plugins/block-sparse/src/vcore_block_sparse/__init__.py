@@ -1,0 +1,23 @@
+"""Attention between tiles of tokens, for backends to build on.
+
+`tile_video` cuts a token grid into tiles. `block_sparse_attention` attends under a boolean mask between tiles.
+`pool_tiles` and `top_tiles` help to make such a mask from the data.
+"""
+
+from vcore_block_sparse.attention import block_sparse_attention, check_inputs
+from vcore_block_sparse.dispatch import KernelChoice, choose_kernel, kernel_name, obstacle
+from vcore_block_sparse.pooling import pool_tiles, top_tiles
+from vcore_block_sparse.tiling import Tiling, tile_video
+
+__all__ = [
+    "KernelChoice",
+    "Tiling",
+    "block_sparse_attention",
+    "check_inputs",
+    "choose_kernel",
+    "kernel_name",
+    "obstacle",
+    "pool_tiles",
+    "tile_video",
+    "top_tiles",
+]

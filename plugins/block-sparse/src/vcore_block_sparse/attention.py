@@ -1,0 +1,66 @@
+"""Attention under a mask between tiles."""
+
+import torch
+from torch import Tensor
+
+from vcore.errors import VcoreError
+from vcore_block_sparse import ops, torch_path
+from vcore_block_sparse.dispatch import choose_kernel
+from vcore_block_sparse.tiling import Tiling
+
+
+def check_inputs(q: Tensor, *others: Tensor | None) -> None:
+    """All must be [batch, tokens, heads, head_dim], alike in shape, precision and device."""
+    for x in (q, *others):
+        if x is not None and (q.ndim != 4 or (x.shape, x.dtype, x.device) != (q.shape, q.dtype, q.device)):
+            found = " and ".join(f"{list(y.shape)} of {y.dtype} on {y.device}" for y in (q, x))
+            raise VcoreError(f"attention takes tensors of one shape, [batch, tokens, heads, head_dim]; found {found}")
+
+
+def block_sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tiling: Tiling,
+    mask: Tensor,
+    *,
+    coarse: Tensor | None = None,
+    gate: Tensor | None = None,
+    scale: float | None = None,
+    kernel: str = "auto",
+) -> Tensor:
+    """One softmax over the tokens of the tiles that `mask` shows each query's tile. A query that sees none gets zeros.
+
+    q, k, v, `gate` and the result are [batch, tokens, heads, head_dim] in tile order. `mask` is boolean, [batch or 1,
+    heads or 1, query tiles, key tiles]. `coarse`, [batch, tiles, heads, head_dim], is added to the result of each
+    token of its tile, times `gate` if there is one.
+    """
+    check_inputs(q, k, v, gate)
+    (batch, tokens, heads, dim), tiles = q.shape, tiling.tiles
+    if tokens != len(tiling.order) or tiling.order.device != q.device:
+        raise VcoreError(
+            f"the tiling is for {len(tiling.order)} tokens on {tiling.order.device}, not {tokens} on {q.device}"
+        )
+    fits = mask.shape[2:] == (tiles, tiles) and mask.shape[0] in (1, batch) and mask.shape[1] in (1, heads)
+    if not fits or mask.dtype != torch.bool or mask.device != q.device:
+        raise VcoreError(f"the mask must be boolean [{batch} or 1, {heads} or 1, {tiles}, {tiles}] on {q.device}")
+    if gate is not None if coarse is None else coarse.shape != (batch, tiles, heads, dim):
+        raise VcoreError(f"coarse values must be {[batch, tiles, heads, dim]}, and a gate needs them")
+    if scale is not None and scale <= 0:
+        raise VcoreError(f"the scale must be positive, not {scale}")
+    scale, kernel = float(scale or dim**-0.5), choose_kernel(kernel, q.device, q.dtype, dim)
+    coarse = None if coarse is None else coarse.to(q.dtype)
+
+    if kernel == "torch":
+        out = torch_path.attend(q, k, v, tiling, mask, scale)
+        spread = None if coarse is None else coarse[:, tiling.tile_of_token]
+    else:
+        rest = mask, tiling.starts, tiling.blocks, list(tiling.sizes), scale, kernel == "hopper"
+        if not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, gate, coarse))):
+            return ops.attend(q, k, v, gate, coarse, *rest)[0]
+        # The backward pass needs the attention's own output, so here the kernel does not add the coarse term.
+        out = ops.attend(q, k, v, None, None, *rest)[0]
+        spread = None if coarse is None else ops.spread(coarse, tiling.starts, tiling.tile_of_token, False)
+    if spread is None:
+        return out
+    return out + spread if gate is None else torch.addcmul(out, gate, spread)

@@ -1,0 +1,107 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.block_sparse.oracle import KERNELS, assert_agrees, masked_attention, random_inputs
+from tests.helpers import DEVICE, error
+from vcore import VcoreError
+from vcore_block_sparse import block_sparse_attention, choose_kernel, pool_tiles, tile_video, top_tiles
+
+FAST = "auto" if DEVICE == "cuda" else "triton"
+
+
+def random_mask(batch, heads, tiling):
+    mask = torch.rand(batch, heads, tiling.tiles, tiling.tiles, generator=torch.Generator().manual_seed(0)) < 0.5
+    mask[:, :, 0], mask[:, :, 1] = True, False
+    return mask.to(DEVICE)
+
+
+@pytest.mark.parametrize(("kernel", "dtype"), KERNELS)
+@pytest.mark.parametrize(
+    ("grid", "tile", "dim", "shared"), [((5, 7, 7), (4, 4, 4), 128, (2, 2)), ((7, 7, 9), (6, 7, 7), 64, (1, 1))]
+)
+def test_any_mask_on_ragged_tiles(kernel, dtype, grid, tile, dim, shared, launches):
+    tiling = tile_video(grid, tile, torch.empty(0, device=DEVICE).device, 3, 5)
+    mask, tile_of = random_mask(*shared, tiling), tiling.tile_of_token
+    assert_agrees(
+        lambda q, k, v: block_sparse_attention(q, k, v, tiling, mask, kernel=kernel),
+        lambda q, k, v: masked_attention(q, k, v, mask[:, :, tile_of][..., tile_of]),
+        random_inputs(3, (2, len(tile_of), 2, dim), dtype),
+    )
+    assert launches == (set() if kernel == "torch" else {kernel, "backward"})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", [(4, 4, 4), (6, 8, 8)])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_long_lists_go_round_the_pipeline_many_times(tile, dim):
+    tiling = tile_video((13, 18, 19), tile, torch.device("cuda:0"))
+    mask, tile_of = random_mask(1, 3, tiling), tiling.tile_of_token
+    assert_agrees(
+        lambda q, k, v: block_sparse_attention(q, k, v, tiling, mask),
+        lambda q, k, v: masked_attention(q, k, v, mask[:, :, tile_of][..., tile_of]),
+        random_inputs(3, (1, len(tile_of), 3, dim), torch.bfloat16),
+    )
+
+
+@given(st.lists(st.sampled_from([-torch.inf, -2.0, -0.0, 0.0, 1e-40, 1.0]) | st.floats(-9, 9), min_size=1), st.data())
+def test_exactly_the_top_tiles_are_kept_and_ties_go_to_the_earliest(values, data):
+    scores, count = torch.tensor([values], device=DEVICE), data.draw(st.integers(1, len(values)))
+    best = sorted(range(len(values)), key=lambda index: -scores[0, index].item())[:count]
+    for kernel in ("torch", "triton"):
+        assert top_tiles(scores, count, kernel)[0].nonzero().flatten().tolist() == sorted(best)
+
+
+@given(st.tuples(*[st.integers(1, 9)] * 3), st.tuples(*[st.integers(1, 7)] * 3), st.integers(0, 200))
+def test_a_tiling_is_a_permutation_whose_blocks_cover_each_token_once(grid, tile, slots):
+    tiling = tile_video(grid, tile, torch.device("cpu"), slots // 2, slots)
+    tokens = torch.arange(len(tiling.order))
+    assert torch.equal(tiling.order[tiling.inverse], tokens)
+    assert tiling.starts[tiling.visible_tiles] == tiling.video_tokens + slots // 2
+    covered = [(start + i, tile) for tile, start, length in tiling.blocks.tolist() for i in range(length)]
+    assert sorted(covered) == list(enumerate(tiling.tile_of_token.tolist()))
+
+
+def test_the_ops_compile_with_their_gradients():
+    q, k, v, gate = random_inputs(4, (1, 90, 2, 64), torch.float16)
+    tiling = tile_video((3, 5, 6), (4, 4, 4), q.device)
+
+    def layer(q):
+        coarse = pool_tiles(q, tiling, "triton")
+        mask = top_tiles(torch.einsum("bihd,bjhd->bhij", coarse, coarse), 2, "triton")
+        return block_sparse_attention(q, k, v, tiling, mask, coarse=coarse, gate=gate, kernel=FAST)
+
+    backend = "inductor" if DEVICE == "cuda" else "aot_eager"
+    results = []
+    for function in (layer, torch.compile(layer, fullgraph=True, backend=backend)):
+        out = function(leaf := q.clone().requires_grad_())
+        results.append(torch.cat([out, *torch.autograd.grad(out.square().sum(), leaf)]))
+    assert error(*results) < 2e-3
+
+
+def test_the_torch_path_never_makes_a_tokens_by_tokens_tensor():
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    largest = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            result = function(*arguments, **keywords or {})
+            largest.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    q = torch.randn(1, 8192, 1, 8, requires_grad=True)
+    tiling = tile_video((8, 32, 32), (4, 4, 4), q.device)
+    with Watch():
+        block_sparse_attention(q, q, q, tiling, torch.eye(128, dtype=torch.bool)[None, None]).sum().backward()
+    assert max(largest) <= 8192 * 64
+
+
+def test_a_kernel_that_was_asked_for_is_never_swapped():
+    device = torch.device(DEVICE)
+    assert choose_kernel("auto", device, torch.float16, 48) == "torch"
+    with pytest.raises(VcoreError, match="heads of 64 or 128, not 48"):
+        choose_kernel("triton", device, torch.float16, 48)
+    with pytest.raises(VcoreError, match="Hopper GPU and 16-bit"):
+        choose_kernel("hopper", device, torch.float32, 64)
