@@ -17,7 +17,16 @@ from benchmarks.harness import Bench, Row
 from vcore.files import atomic_write, check_writable
 
 # Each is a module with `measure(bench)`. Those that start processes come first, while this one holds no GPU memory.
-SUITES = {"startup": "cuda", "dit": "cuda", "decode": "cuda", "vsa": "cuda", "sta": "cuda", "fastwan": "cuda", "lossy": "cuda", "demo": "cpu"}
+SUITES = {
+    "startup": "cuda",
+    "dit": "cuda",
+    "decode": "cuda",
+    "vsa": "cuda",
+    "sta": "cuda",
+    "fastwan": "cuda",
+    "lossy": "cuda",
+    "demo": "cpu",
+}
 PACKAGES = ("vcore-engine", "torch", "triton", "diffusers", "transformers")
 
 

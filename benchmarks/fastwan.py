@@ -59,7 +59,9 @@ def peer_stack(bench: Bench, gates: dict[str, torch.Tensor]) -> Callable[[], np.
     model, vae = dit.load_peer(bench, torch.bfloat16), decode.load_peer(bench, torch.bfloat16)
     for number, block in enumerate(model.blocks):
         block.attn1.gate = torch.nn.Linear(*2 * [block.attn1.inner_dim], device="cuda", dtype=torch.bfloat16)
-        block.attn1.gate.load_state_dict({n: gates[f"blocks.{number}.to_gate_compress.{n}"] for n in ("weight", "bias")})
+        block.attn1.gate.load_state_dict(
+            {n: gates[f"blocks.{number}.to_gate_compress.{n}"] for n in ("weight", "bias")}
+        )
         block.attn1.set_processor(Gated())
     model.compile_repeated_blocks(fullgraph=True)
     encoder = WanPipeline(bench.pipe.part("tokenizer"), bench.pipe.part("text_encoder"), vae, None, model)

@@ -48,7 +48,7 @@ def save_checkpoint(folder: Path, device: str = "cuda") -> None:
 
 
 def save_fastwan(base: Path, folder: Path) -> dict[str, torch.Tensor]:
-    """Link to a Wan folder, and add what makes it FastWan's: the pipeline's name, and VSA's gates, which are returned."""
+    """Link to a Wan folder, add FastWan's pipeline name and VSA gates, and return the gates."""
     for part in base.iterdir():
         if part.is_dir():
             (folder / part.name).mkdir(parents=True)

@@ -101,5 +101,6 @@ def launches(monkeypatch):
 
     spy(hopper_attention, "forward", "hopper")
     spy(triton_attention, "forward", "triton")
-    spy(triton_attention, "backward", "backward")
+    spy(hopper_attention, "backward", "hopper backward")
+    spy(triton_attention, "backward", "triton backward")
     return seen

@@ -63,7 +63,7 @@ def test_any_grid_tile_and_windows_match_dense_masked_attention(grid, tile, wind
 @given(triples(5, 8), triples(4, 7), st.lists(triples(1, 3), min_size=2, max_size=2), st.sampled_from([9, 0]))
 def test_the_kernels_match_it_too(kernel, dtype, launches, grid, tile, windows, slots):
     assert_matches_dense(kernel, dtype, grid, tile, windows, slots)
-    assert launches == {kernel, "backward"}
+    assert launches == {kernel, f"{kernel} backward"}
 
 
 @pytest.mark.parametrize(

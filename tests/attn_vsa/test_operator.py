@@ -27,7 +27,7 @@ def test_golden_outputs_gradients_and_selections(case, kernel, launches):
     assert error(out[..., :dim], golden["out"]) < 2e-5
     for name, x in zip(names, inputs, strict=True):
         assert error(x.grad[..., :dim], golden[f"grad_{name}"]) < 2e-5
-    assert launches == (set() if kernel == "torch" else {"triton", "backward"})
+    assert launches == (set() if kernel == "torch" else {"triton", "triton backward"})
 
     tiling = tile_video(case["grid"], TILE, out.device)
     kept = [tiles_kept(tiling, case["sparsity"], budget) for budget in ("tiles", "tokens")]
@@ -60,7 +60,7 @@ def test_odd_grids_with_text_match_dense_masked_attention(kernel, dtype, launche
         lambda *inputs: dense_vsa(*inputs, grid, sparsity, real, dtype),
         oracle.random_inputs(4, (1, math.prod(grid) + slots, 2, 24 if kernel == "torch" else 64), dtype),
     )
-    assert launches == (set() if kernel == "torch" else {kernel, "backward"})
+    assert launches == (set() if kernel == "torch" else {kernel, f"{kernel} backward"})
 
 
 @pytest.mark.gpu

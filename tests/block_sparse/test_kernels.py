@@ -29,7 +29,7 @@ def test_any_mask_on_ragged_tiles(kernel, dtype, grid, tile, dim, shared, launch
         lambda q, k, v: masked_attention(q, k, v, mask[:, :, tile_of][..., tile_of]),
         random_inputs(3, (2, len(tile_of), 2, dim), dtype),
     )
-    assert launches == (set() if kernel == "torch" else {kernel, "backward"})
+    assert launches == (set() if kernel == "torch" else {kernel, f"{kernel} backward"})
 
 
 @pytest.mark.gpu

@@ -105,6 +105,9 @@ def test_set_beats_flags_which_beat_the_config(run, name, text):
         ([], "give a prompt"),
         ([" "], "give a prompt"),
         (["a", "--prompt", "b"], "twice"),
+        (["a", "red", "ball"], 'in quotes, as in: vcore run "a red ball"'),
+        (["a", "-m", "m" * 300], "is not a folder"),
+        (["a", "--image", "~nobody-at-all/a.png"], "cannot read the image"),
         (["a", "--prompts", "b.txt"], "not both"),
         (["a", "--hieght", 32], "--height"),
         (["a", "--height", "tall"], "--height"),
@@ -152,6 +155,18 @@ def test_a_prompts_file_loads_once_writes_a_file_a_row_and_resumes(run, loads):
     assert len(run("--prompts", "shots.csv", "--guidance-scale", 2)[1].splitlines()) == 4
 
 
+def test_finished_rows_belong_to_the_weights_and_not_to_their_folders_name(run, checkpoint):
+    Path("shots.txt").write_text("a ball")
+    assert "use --prompts" in run("shots.txt")[2]
+    flags = "--prompts", "shots.txt", "-o", "cfg5.0"
+    run(*flags)
+    assert "skipping 1 of 1" in run(*flags, "-m", checkpoint)[2]
+    shard = next(checkpoint.glob("transformer/*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-4] + bytes(4))
+    run(*flags, "-m", checkpoint)
+    assert len(files("cfg5.0")) == 2
+
+
 def test_every_bad_row_is_named_before_any_runs(run, loads):
     Path("shots.jsonl").write_text('"fine"\n{"prompt": "a", "height": 40}\n{"prompt": "b", "seed": "x"}')
     code, _, err = run("--prompts", "shots.jsonl")
@@ -186,11 +201,11 @@ def test_doctor_tries_the_kernels_and_reports_a_broken_plugin(cli, install):
     assert code == 1 and "No module named 'absent'" in out
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
 def test_a_signal_leaves_no_partial_file(tiny, tmp_path, number):
     flags = [*SMALL_FLAGS, "--num-frames", 4097, "--steps", 1, "-o", tmp_path]
     command = [sys.executable, "-m", "vcore", "run", "a ball", "-m", tiny(), *map(str, flags)]
-    hear = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 (a background job inherits SIG_IGN)
+    hear = lambda: signal.signal(number, signal.SIG_DFL)  # noqa: E731 (a background job inherits SIG_IGN)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=hear) as process:
         while not files(tmp_path):
             assert process.poll() is None, process.stderr.read()

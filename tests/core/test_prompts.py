@@ -71,6 +71,24 @@ def test_a_spreadsheets_habits_are_understood(read):
     ]
 
 
+def test_settings_beside_the_list_hold_for_rows_without_their_own(read):
+    rows = read("a.json", json.dumps({"steps": 4, "prompts": ["a", {"prompt": "b", "num_inference_steps": 9}]}))
+    assert [row["num_inference_steps"] for row in rows] == [4, 9]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "warning"),
+    [
+        ("a.csv", "prompt,negative_prompt\na fox, running\n", "line 2: a comma starts a new cell"),
+        ("a.csv", "a first fox\nprompt\na fox\n", "what stands above it is not used"),
+        ("a.csv", "prompt,prompt_id\na fox,1\n", "not used: 'prompt_id'"),
+        ("a.txt", "# my shots\na fox\n", "not as comments"),
+    ],
+)
+def test_a_likely_slip_gets_a_warning(read, caplog, name, data, warning):
+    assert read(name, data)[-1]["prompt"] == "a fox" and warning in caplog.text
+
+
 def test_fastvideos_validation_file_is_read(read, caplog):
     row = {"caption": "a fox", "image_path": "in\\a.png", "video_path": "a.mp4", "seed": None}
     assert read("a.json", json.dumps({"data": [row]})) == [{"prompt": "a fox", "image": read.folder / "in/a.png"}]
@@ -85,6 +103,7 @@ def test_fastvideos_validation_file_is_read(read, caplog):
         ("a.csv", "a fox,1\n", "needs a header row"),
         ("a.csv", "prompt\na fox, running\n", "line 2 has 2 cells under 1 headings"),
         ("a.csv", "prompt,seed\n,1\n", "line 2 has no text"),
+        ("a.csv", "prompt;seed\na;1.000\n", "without a point"),
         ("a.csv", "prompt,sed\na fox,1\n", "Did you mean 'seed'"),
         ("a.csv", "prompt,caption\na,b\n", "more than one column for prompt"),
         ("a.csv", 'prompt\n"a fox\nanother\n', "not valid CSV"),

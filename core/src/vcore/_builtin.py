@@ -25,4 +25,5 @@ def vcore_commands() -> list[Component]:
         Component("plugins", "vcore.cli.plugins:plugins", "List installed plugins"),
         Component("doctor", "vcore.cli.doctor:doctor", "Check versions, devices and kernels"),
         Component("compare", "vcore.cli.compare:compare", "Measure PSNR and SSIM between two videos"),
+        Component("teacache", "vcore.cli.teacache:teacache", "Fit TeaCache to a checkpoint"),
     ]

@@ -55,7 +55,7 @@ class Defaults:
             raise VcoreError(f"{model.checkpoint.folder / FILE}: unknown setting {name!r}. {suggest(name, known)}")
         self.preset, guessed = self._choose(preset)
         self._layers = [self.preset.settings, model.checkpoint_settings(), stored.settings]
-        self._guessed = guessed
+        self._guessed, self._named = guessed, preset is not None
 
     def _choose(self, name: str | None) -> tuple[Preset, bool]:
         presets = {preset.name: preset for preset in self._model.presets()}
@@ -81,6 +81,16 @@ class Defaults:
             self._guessed = False
             log.warning(f"using the preset {self.preset.name}; {', '.join(others)} would also fit (--preset)")
 
+    def _mention_outranked(self, given: Mapping[str, Any]) -> None:
+        """Say once where a preset that the user named yields to the checkpoint's files."""
+        files = {name: value for layer in self._layers[1:] for name, value in layer.items() if name not in given}
+        lost = [
+            f"{n} {files[n]!r:.40}" for n, value in self.preset.settings.items() if files.get(n) not in (None, value)
+        ]
+        if self._named and lost:
+            self._named = False
+            log.warning(f"the checkpoint's files outrank the preset {self.preset.name}, and give {', '.join(lost)}")
+
     def resolve(self, given: Mapping[str, Any]) -> Request:
         given = {name: value for name, value in given.items() if value is not None}
         if "image" in given:
@@ -88,8 +98,11 @@ class Defaults:
         values = self._model.merge_settings([{"seed": secrets.randbelow(2**31)}, *self._layers, given])
         request = self._model.request_type.parse(values, "request")
         self._mention_guess(given)
-        if request.image and not given.keys() & {"height", "width"}:
+        self._mention_outranked(given)
+        if request.image and (free := {"height", "width"} - given.keys()):
             aspect = request.image.width / request.image.height
-            height, width = self._model.size_rule.fit(request.height * request.width, aspect)
-            request = request.model_copy(update={"height": height, "width": width})
+            area = request.width**2 / aspect if "width" in given else request.height * request.width
+            area = request.height**2 * aspect if "height" in given else area
+            size = dict(zip(("height", "width"), self._model.size_rule.fit(round(area), aspect), strict=True))
+            request = request.model_copy(update={side: size[side] for side in free})
         return request

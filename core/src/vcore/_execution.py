@@ -16,7 +16,7 @@ from vcore.errors import Cancelled, CheckFailed, Problem, VcoreError
 from vcore.model import Model
 from vcore.request import Request
 from vcore.runtime import Runtime
-from vcore.stage import FRAMES, LATENTS, Field, Frames, Progress, Stage, State
+from vcore.stage import FRAMES, LATENTS, Field, Progress, Stage, State, T
 from vcore.validator import Validator
 
 Callback = Callable[[Progress], object]
@@ -92,9 +92,10 @@ class Execution:
             raise VcoreError(f"the stage {self._active[-1].name!r} takes the part {name!r}, which is not in its `uses`")
         return self.parts[name]
 
-    def attention(self, geometry: Geometry) -> Attention:
+    def attention(self, geometry: Geometry, negative: bool = False) -> Attention:
         case = Case(geometry, self.runtime.device, self.runtime.dtype, self.request.num_inference_steps)
-        return Attention(self.backend, self.plan(case), shortcut=self.shortcut(case.steps) if self.shortcut else None)
+        shortcut = self.shortcut(case.steps) if self.shortcut else None
+        return Attention(self.backend, self.plan(case), shortcut=shortcut, negative=negative)
 
     def step(self, done: int, total: int, field: str, value: Tensor) -> None:
         stage = self._active[-1].name
@@ -147,7 +148,7 @@ class Execution:
                 self.latents.append(chunk)
             yield chunk
 
-    def frames(self, stages: Sequence[Stage]) -> Iterator[Frames]:
+    def chunks(self, stages: Sequence[Stage], result: Field[Iterator[T]]) -> Iterator[T]:
         values: dict[Field[Any], Any] = {}
         for stage in stages:
             with self._inside(stage):
@@ -160,4 +161,4 @@ class Execution:
                 self._checks.read(wait=True)
                 self._check("check_output", stage, {key: values[key] for key in stage.provides if not key.streamed})
             values |= {key: self._produced(stage, key, iter(values[key])) for key in stage.provides if key.streamed}
-        yield from values[FRAMES]
+        yield from values[result]

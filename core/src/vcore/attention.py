@@ -62,7 +62,7 @@ class Call:
 
     `hidden` is the input of their projections, [batch, tokens, width]. `weights` is the module that the backend made
     for this layer. `head_offset` is the model's number for the first head given. `state` lasts for one request, CFG
-    branch and expert.
+    branch and expert. `negative` tells the negative prompt's branch from the prompt's.
     """
 
     plan: Plan
@@ -72,6 +72,7 @@ class Call:
     weights: nn.Module | None
     head_offset: int
     state: dict[Any, Any]
+    negative: bool = False
 
 
 class AttentionBackend(Configurable, ABC):
@@ -116,6 +117,7 @@ class Attention:
     step: int = 0
     state: dict[Any, Any] = field(default_factory=dict)
     shortcut: Shortcut | None = None
+    negative: bool = False
 
     def enter(self, x: Tensor, dim: int = 1) -> Tensor:
         """Put a per-token input, given in raster order, in the order that the blocks work in."""
@@ -139,5 +141,7 @@ class SelfAttention(nn.Module):
         self.weights: nn.Module | None = None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, hidden: Tensor, attention: Attention) -> Tensor:
-        call = Call(attention.plan, attention.step, self.layer, hidden, self.weights, 0, attention.state)
+        call = Call(
+            attention.plan, attention.step, self.layer, hidden, self.weights, 0, attention.state, attention.negative
+        )
         return attention.backend.attend(q, k, v, call)

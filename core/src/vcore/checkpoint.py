@@ -12,7 +12,7 @@ from typing import Any, Self
 from vcore import _hub
 from vcore._registry import hints, registry
 from vcore.errors import VcoreError, listing, suggest
-from vcore.files import read_json
+from vcore.files import read_json, user_path
 from vcore.tensorfile import StoredTensor, read_header
 
 __all__ = ["Checkpoint"]
@@ -37,10 +37,10 @@ class Checkpoint:
         if name in named and not isinstance(source, os.PathLike):
             entry = registry().load("checkpoint", name)
             location, notice = os.fspath(entry.location), entry.notice
-        folder = Path(location).expanduser()
-        if folder.is_file():
+        folder = user_path(location)
+        if os.path.isfile(folder):  # noqa: PTH113 (pathlib's raises for a long name)
             raise VcoreError(f"{name} is a file; a checkpoint is the folder that holds model_index.json")
-        if location and folder.is_dir():
+        if location and os.path.isdir(folder):  # noqa: PTH112
             checkpoint = cls(name, folder.absolute(), None, notice)
         elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", location) and not isinstance(source, os.PathLike):
             checkpoint = cls(name, _hub.fetch(location, _CONFIGS), location, notice)

@@ -15,7 +15,7 @@ from typing import Any
 
 from vcore.errors import VcoreError
 
-__all__ = ["atomic_write", "check_writable", "parse_json", "read_json", "read_text"]
+__all__ = ["atomic_write", "check_writable", "parse_json", "read_json", "read_text", "user_path"]
 
 log = logging.getLogger("vcore")
 
@@ -30,6 +30,11 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. `~name` stays as it is unless there is such a user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises)
 
 
 def _decode(data: bytes, path: Path) -> str:

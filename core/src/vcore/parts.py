@@ -11,6 +11,7 @@ from torch import nn
 
 from vcore.checkpoint import Checkpoint
 from vcore.errors import VcoreError
+from vcore.files import LFS_ADVICE, LFS_POINTER
 from vcore.namemap import NameMap
 from vcore.runtime import Runtime
 from vcore.weights import check_tensors, load_weights
@@ -95,6 +96,9 @@ class Files(Part):
         except VcoreError:
             raise
         except Exception as error:  # Tokenizers raise plain Exceptions.
+            for file in (file for pattern in self.patterns for file in folder.glob(pattern)):
+                if file.is_file() and file.stat().st_size < 1024 and file.read_bytes().startswith(LFS_POINTER):
+                    raise VcoreError(f"{file} {LFS_ADVICE}") from None
             raise VcoreError(f"cannot read {folder}: {type(error).__name__}: {error}") from error
 
     def load(self, checkpoint: Checkpoint, runtime: Runtime) -> Any:

@@ -1,6 +1,7 @@
 """A checkpoint, its model, an attention backend and a list of stages, composed into something that makes video."""
 
 import functools
+import itertools
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,7 +21,7 @@ from vcore.errors import Problem, VcoreError, suggest
 from vcore.parts import Part
 from vcore.request import Request
 from vcore.runtime import Runtime, triton_obstacle
-from vcore.stage import Progress, Stage, check_wiring
+from vcore.stage import FRAMES, LATENTS, Progress, Stage, check_wiring
 from vcore.teacache import TeaCache, choose_options
 from vcore.video import Stream, Video
 
@@ -90,7 +91,8 @@ class Pipeline:
         self._shortcut: Callable[[int], Shortcut] | None = None
         if teacache not in (False, None):
             known = [stored.teacache] if stored.teacache else self._defaults.preset.teacache
-            self._teacache = choose_options({} if teacache is True else teacache, known, self.model.teacache_signals)
+            given = teacache if isinstance(teacache, Mapping) else {}
+            self._teacache = choose_options(given, known, self.model.teacache_signals)
             self._shortcut = functools.partial(TeaCache, self._teacache)
 
         self._stages = self.model.stages()
@@ -113,7 +115,7 @@ class Pipeline:
         if request.image and abs(request.image.width / request.image.height * request.height / request.width - 1) > 0.1:
             log.warning(
                 f"the image ({request.image.height} x {request.image.width}) will be stretched to {request.height} x "
-                f"{request.width}; leave out height and width to keep its shape"
+                f"{request.width}; leave out height or width to keep its shape"
             )
         return request
 
@@ -205,8 +207,8 @@ class Pipeline:
         prompt: str | Request,
         settings: Mapping[str, Any],
         callback: Callable[[Progress], object] | None,
-        latents: list[Tensor] | None,
-    ) -> Stream:
+        latents: list[Tensor] | None = None,
+    ) -> Execution:
         if not isinstance(prompt, Request):
             request = self.request(prompt, **settings)
         elif settings:
@@ -214,9 +216,8 @@ class Pipeline:
         else:
             report(self._problems(request := prompt), "request")
         parts = self.load_weights()._loaded or {}
-        description = self.describe(request)
-        log.info(f"attention: {self._attention} on {description['attention_kernel']}")
-        execution = Execution(
+        log.info(f"attention: {self._attention} on {self._backend.kernel(self._case(request))}")
+        return Execution(
             request,
             self.model,
             self.runtime,
@@ -228,13 +229,22 @@ class Pipeline:
             callback,
             latents,
         )
-        return Stream(execution.frames(self._stages), description, execution.timings)
+
+    def _stream(self, execution: Execution) -> Stream:
+        return Stream(execution.chunks(self._stages, FRAMES), self.describe(execution.request), execution.timings)
+
+    def denoise(
+        self, prompt: str | Request, *, callback: Callable[[Progress], object] | None = None, **settings: Any
+    ) -> Tensor:
+        """The latents of `generate`, without decoding them."""
+        stages = list(itertools.takewhile(lambda stage: FRAMES not in stage.provides, self._stages))
+        return torch.cat(list(self._start(prompt, settings, callback).chunks(stages, LATENTS)), 2)
 
     def stream(
         self, prompt: str | Request, *, callback: Callable[[Progress], object] | None = None, **settings: Any
     ) -> Stream:
         """The frames of `generate`, in chunks as they are decoded."""
-        return self._start(prompt, settings, callback, None)
+        return self._stream(self._start(prompt, settings, callback))
 
     def generate(
         self, prompt: str | Request, *, callback: Callable[[Progress], object] | None = None, **settings: Any
@@ -246,7 +256,7 @@ class Pipeline:
         and recorded. `callback` receives each `Progress`, and cancels by returning False.
         """
         latents: list[Tensor] = []
-        stream = self._start(prompt, settings, callback, latents)
+        stream = self._stream(self._start(prompt, settings, callback, latents))
         frames = np.concatenate(list(stream))
         return Video(frames, torch.cat(latents, 2), stream.settings, stream.timings)
 

@@ -1,5 +1,6 @@
 """What samplers share: seeded noise, classifier-free guidance, and the checkpoint's own scheduler."""
 
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from vcore.checkpoint import Checkpoint
 from vcore.errors import VcoreError
+from vcore.parts import Files, Part
 from vcore.stage import NOISE, Run, Stage, State
 
-__all__ = ["Noise", "draw_noise", "guide", "make_scheduler", "scheduler_shift"]
+__all__ = ["Noise", "draw_noise", "guide", "make_scheduler", "scheduler_part", "scheduler_shift", "scheduler_step"]
 
 _CONFIG = "scheduler/scheduler_config.json"
 
@@ -73,3 +75,19 @@ def make_scheduler(checkpoint: Checkpoint, steps: int, shift: float | None) -> A
     if hasattr(scheduler, "set_begin_index"):
         scheduler.set_begin_index(0)
     return scheduler
+
+
+def scheduler_part(checkpoint: Checkpoint) -> Part:
+    """`make_scheduler` for this checkpoint, tried once before any weights load."""
+
+    def read(folder: str) -> Any:
+        make_scheduler(checkpoint, 2, 1)
+        return functools.partial(make_scheduler, checkpoint)
+
+    return Files("scheduler", read, ("*.json",))
+
+
+def scheduler_step(scheduler: Any, prediction: Tensor, timestep: Tensor, latents: Tensor, run: Run) -> Tensor:
+    """The next latents. A scheduler that adds noise draws it from the request's seed."""
+    seeded = {"generator": run.generator} if "generator" in inspect.signature(scheduler.step).parameters else {}
+    return scheduler.step(prediction, timestep, latents, return_dict=False, **seeded)[0]

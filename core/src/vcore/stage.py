@@ -98,7 +98,7 @@ class Run(Protocol):
     def part(self, name: str) -> Any:
         """A loaded part that the stage lists in `uses`."""
 
-    def attention(self, geometry: Geometry) -> Attention:
+    def attention(self, geometry: Geometry, negative: bool = False) -> Attention:
         """The chosen backend with fresh state. Take one for each CFG branch and expert."""
 
     def step(self, done: int, total: int, field: str, value: Tensor) -> None:

@@ -60,7 +60,9 @@ def _terminate(number: int, frame: object) -> NoReturn:
 def main(arguments: Sequence[str] | None = None) -> None:
     from vcore.cli.terminal import say, showing_log
 
-    previous = signal.signal(signal.SIGTERM, _terminate)
+    endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    # nohup ignores SIGHUP, and that must hold.
+    previous = {n: signal.signal(n, _terminate) for n in endings if signal.getsignal(n) != signal.SIG_IGN}
     try:
         with showing_log():
             _dispatch(sys.argv[1:] if arguments is None else arguments)
@@ -72,4 +74,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)

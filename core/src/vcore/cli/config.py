@@ -1,15 +1,19 @@
 """Gathers `vcore run`'s settings from a config file, flags and --set, which override one another in that order."""
 
 import json
+import os
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from vcore.errors import VcoreError
-from vcore.files import parse_json, read_text
+import typer
 
+from vcore.errors import VcoreError, listing
+from vcore.files import parse_json, read_text, user_path
+
+VERSION = 1
 # Other names that people and other programs use for the same settings.
 _ALIASES = {
     "caption": "prompt",
@@ -22,6 +26,11 @@ _ALIASES = {
 }
 # `attention: vsa` names a backend and `attention.sparsity: 0.8` sets its option; likewise for the model.
 _GROUPS = {"attention": "attention_options", "model": "model_options"}
+
+
+def flag(*names: str, help: str, metavar: str | None = None) -> Any:
+    """A Typer option, for use in `Annotated`."""
+    return typer.Option(*names, help=help, metavar=metavar, show_default=False)
 
 
 def setting_name(key: object) -> str:
@@ -54,32 +63,50 @@ def assign(values: dict[str, Any], key: object, value: Any) -> None:
         if not isinstance(found, dict):
             values[group] = {str(name): {} for name in found} if isinstance(found, list) else {}
         values = values[group]
-    if value is not None:
+    # --teacache asks for nothing that a config's options for it have not.
+    if value is not None and not (value is True and isinstance(values.get(last), dict)):
         values[last] = value
+    elif value is None and head == "stages" and len(rest) == 1:
+        values.setdefault(last, {})
 
 
-def _read(path: Path) -> Any:
-    import yaml
-
+def _parse(path: Path) -> Any:
     text, suffix = read_text(path), path.suffix.lower()
     if suffix == ".json":
         return parse_json(text, path)
+    if suffix != ".toml":
+        from vcore.cli.yaml_text import parse_yaml
+
+        return parse_yaml(text, path)
     try:
-        return tomllib.loads(text) if suffix == ".toml" else yaml.safe_load(text)
-    except (tomllib.TOMLDecodeError, yaml.YAMLError, ValueError, RecursionError) as error:
-        raise VcoreError(f"{path} is not valid {'TOML' if suffix == '.toml' else 'YAML'}: {error}") from None
+        return tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise VcoreError(f"{path} is not valid TOML: {error}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not isinstance(stored := _parse(path), dict):
+        raise VcoreError(f"{path} must hold `name: value` pairs")
+    if str(version := stored.pop("version", VERSION)) != str(VERSION):
+        raise VcoreError(f"{path} is of version {version!r:.20}, and this vcore reads version {VERSION}")
+    names = [setting_name(key) for key, value in stored.items() if not isinstance(value, dict)]
+    if twice := sorted({name for name in names if names.count(name) > 1}):
+        raise VcoreError(f"{path} gives {listing(twice)} twice, under different names")
+    # A name without a value sets nothing, but is kept so that a misspelt one is noticed.
+    values: dict[str, Any] = dict.fromkeys(name for name in names if "." not in name)
+    for key, value in stored.items():
+        assign(values, key, value)
+    for name in ("image", "prompts"):
+        if isinstance(file := values.get(name), str) and os.path.lexists(beside := path.parent / user_path(file)):
+            values[name] = str(beside)
+    return values
 
 
 def gather(config: Path | None, flags: Mapping[str, Any], assignments: Iterable[str]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    if config:
-        if not isinstance(stored := _read(config), dict):
-            raise VcoreError(f"{config} must hold `name: value` pairs")
-        try:
-            for key, value in stored.items():
-                assign(values, key, value)
-        except RecursionError:
-            raise VcoreError(f"{config} refers to itself") from None
+    """A value of None is one that was left blank."""
+    values = _read(user_path(config)) if config else {}
+    if flags.get("prompt") is not None or flags.get("prompts") is not None:
+        values = {name: value for name, value in values.items() if name not in ("prompt", "prompts")}
     for key, value in flags.items():
         assign(values, key, value)
     for assignment in assignments:

@@ -13,33 +13,20 @@ import pydantic
 
 from vcore.cli import naming
 from vcore.cli.progress import showing_progress
-from vcore.cli.prompts import Row, read_prompts
+from vcore.cli.prompts import Row
+from vcore.cli.setup import among, make_pipeline, prompt_rows, requests_of
 from vcore.cli.terminal import say, show
-from vcore.errors import VcoreError, suggest
-from vcore.media.write import check_output
+from vcore.errors import VcoreError
+from vcore.files import user_path
+from vcore.media.write import SUFFIXES, check_output
 from vcore.options import Options
 from vcore.pipeline import Pipeline
 from vcore.request import Request
 
 
-class PipelineOptions(Options):
-    model: str | None = None
-    device: str | None = None
-    dtype: str | None = None
-    attention: str | None = None
-    attention_options: dict[str, Any] = {}
-    preset: str | None = None
-    model_options: dict[str, Any] = {}
-    kernels: str = "auto"
-    quantize: str | None = None
-    teacache: bool | dict[str, Any] = False
-    stages: list[str] | dict[str, dict[str, Any]] = []
-    validators: bool | dict[str, bool | dict[str, Any]] = True
-
-
 class RunOptions(Options):
     output: str | None = None
-    prompts: Path | None = None
+    prompts: str | None = None
     format: Literal["mp4", "gif", "png"] | None = None
     overwrite: bool = False
     dry_run: bool = False
@@ -78,7 +65,7 @@ def _about(where: str) -> Iterator[None]:
 
 def _one_job(pipe: Pipeline, settings: Mapping[str, Any], options: RunOptions) -> Job:
     request = pipe.request(**settings)
-    path = Path(options.output or ".").expanduser()
+    path = user_path(options.output or ".")
     if not options.output or naming.is_folder(options.output):
         path = naming.free_name(path, request, options.suffix(request))
     elif options.format and path.suffix.lower() != f".{options.format}":
@@ -88,27 +75,18 @@ def _one_job(pipe: Pipeline, settings: Mapping[str, Any], options: RunOptions) -
 
 
 def _row_jobs(pipe: Pipeline, rows: list[Row], settings: Mapping[str, Any], options: RunOptions) -> list[Job]:
-    output = options.output or "outputs"
-    if not naming.is_folder(output):
-        raise VcoreError(f"with --prompts, the output is a folder, not {output}")
-    names, jobs, mistakes = naming.RowNames(Path(output).expanduser()), [], []
-    for number, row in enumerate(rows, 1):
+    folder = user_path(options.output or "outputs")
+    if folder.suffix.lower() in SUFFIXES and not naming.is_folder(options.output or ""):
+        raise VcoreError(f"with --prompts, the output is a folder, not {folder}")
+    names, jobs = naming.RowNames(folder, pipe), []
+    for number, (row, request) in enumerate(requests_of(pipe, rows, settings), 1):
         own = {**settings, **row.settings}
-        try:
-            request = pipe.request(**own)
-        except VcoreError as error:
-            mistakes.append(f"{row.where}: {error}")
-            continue
-        if not mistakes:
-            path = names.name(number, request, pipe.describe(request), "seed" in own, options.suffix(request))
-            finished = os.path.lexists(path) and not options.overwrite
-            if not finished:
-                with _about(row.where):
-                    check_output(path, request.num_frames, request.fps, options.overwrite)
-            jobs.append(Job(row.where, {**own, "seed": request.seed}, path, finished))
-    if mistakes:
-        more = [f"and {len(mistakes) - 10} more rows"] if len(mistakes) > 10 else []
-        raise VcoreError("\n".join(mistakes[:10] + more))
+        path = names.name(number, request, "seed" in own, options.suffix(request))
+        finished = os.path.lexists(path) and not options.overwrite
+        if not finished:
+            with _about(row.where):
+                check_output(path, request.num_frames, request.fps, options.overwrite)
+        jobs.append(Job(row.where, {**own, "seed": request.seed}, path, finished))
     return jobs
 
 
@@ -136,20 +114,10 @@ def _make(pipe: Pipeline, job: Job, overwrite: bool, timings: dict[str, float]) 
 
 def run_jobs(values: Mapping[str, Any]) -> None:
     started = time.perf_counter()
-    options, pipeline = (
-        kind.parse({name: value for name, value in values.items() if name in kind.model_fields}, "vcore run")
-        for kind in (RunOptions, PipelineOptions)
-    )
-    assert isinstance(options, RunOptions)
-    pipe = Pipeline(**pipeline.model_dump())
-    known = pipe.model.request_type.model_fields.keys() - {"latents"}
-    ours = {*RunOptions.model_fields, *PipelineOptions.model_fields}
-    for name in values.keys() - known - ours:
-        raise VcoreError(f"unknown option {name!r}. {suggest(name, known | ours)}")
-    settings = {name: value for name, value in values.items() if name in known}
-
+    options = RunOptions.parse(among(values, RunOptions.model_fields), "vcore run")
+    pipe, settings = make_pipeline(values, RunOptions.model_fields)
     if options.prompts:
-        jobs = _row_jobs(pipe, read_prompts(options.prompts.expanduser(), known), settings, options)
+        jobs = _row_jobs(pipe, prompt_rows(options.prompts, pipe, settings), settings, options)
     else:
         jobs = [_one_job(pipe, settings, options)]
     if pipe.checkpoint.notice:

@@ -7,11 +7,12 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from vcore.errors import VcoreError
+from vcore.files import user_path
+from vcore.pipeline import Pipeline
 from vcore.request import Request
 
 # Where a video was computed does not make it a different video.
@@ -25,7 +26,7 @@ def slug(prompt: str) -> str:
 
 
 def is_folder(output: str) -> bool:
-    path = Path(output).expanduser()
+    path = user_path(output)
     return output.endswith(("/", os.sep)) or os.path.isdir(path) or not path.suffix  # noqa: PTH112 (never raises)
 
 
@@ -35,22 +36,32 @@ def free_name(folder: Path, request: Request, suffix: str) -> Path:
     return next(path for path in names if not os.path.lexists(path))
 
 
+def asked_for(pipe: Pipeline, request: Request, weights: str, ignoring: Collection[str]) -> str:
+    """All that decides a video, as text. `weights` is the checkpoint's fingerprint."""
+    plan = {**pipe.describe(request), "model": weights}
+    if request.image:
+        plan["image"] = hashlib.sha256(request.image.tobytes()).hexdigest()
+    return json.dumps({key: plan[key] for key in plan.keys() - {*_INCIDENTAL, *ignoring}}, sort_keys=True)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
 class RowNames:
     """Names that end in a digest of what was asked for, so a finished row is recognised even if rows have moved."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, pipe: Pipeline) -> None:
         self._folder, self._seen = folder, Counter[str]()
+        self._pipe, self._weights = pipe, pipe.checkpoint.fingerprint()
         try:
             files = list(folder.iterdir()) if folder.is_dir() else []
         except OSError as error:
             raise VcoreError(f"cannot read {folder}: {error.strerror}") from None
         self._existing = {path.name.rpartition("-")[2]: path for path in files}
 
-    def name(self, number: int, request: Request, plan: Mapping[str, Any], seeded: bool, suffix: str) -> Path:
-        asked = {key: value for key, value in plan.items() if key not in _INCIDENTAL and (seeded or key != "seed")}
-        if request.image:
-            asked["image"] = hashlib.sha256(request.image.tobytes()).hexdigest()
-        text = json.dumps(asked, sort_keys=True)
+    def name(self, number: int, request: Request, seeded: bool, suffix: str) -> Path:
+        text = asked_for(self._pipe, request, self._weights, () if seeded else ("seed",))
         self._seen[text] += 1
-        ending = hashlib.sha256(f"{text}{self._seen[text]}".encode()).hexdigest()[:12] + suffix
+        ending = digest(f"{text}{self._seen[text]}") + suffix
         return self._existing.get(ending, self._folder / f"{number:04d}-{slug(request.prompt)}-{ending}")

@@ -4,6 +4,7 @@ import csv
 import difflib
 import io
 import logging
+import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any
 
 from vcore.cli.config import setting_name
 from vcore.errors import VcoreError, listing
-from vcore.files import parse_json, read_text
+from vcore.files import parse_json, read_text, user_path
 
 log = logging.getLogger("vcore")
 
@@ -31,6 +32,8 @@ class Row:
 
 def _lines(text: str, path: Path) -> Records:
     for number, line in enumerate(text.split("\n"), 1):
+        if line.startswith("# "):
+            log.warning(f"{path} has lines that begin with #. They are taken as prompts, not as comments")
         if line.strip():
             yield f"line {number}", line
 
@@ -45,12 +48,17 @@ def _json(text: str, path: Path) -> Records:
     if re.match(r"\s*\{.*\}[ \t]*\n\s*\{", text):
         yield from _json_lines(text, path)
         return
-    rows = parse_json(text, path)
+    rows, shared = parse_json(text, path), {}
     if isinstance(rows, dict):
-        rows = rows.get("data", [rows])
+        key = next((key for key in ("data", "prompts") if key in rows), None)
+        rows, shared = (rows.pop(key), rows) if key else ([rows], {})
     if not isinstance(rows, list):
         raise VcoreError(f'{path} must hold a list of rows, or {{"data": [rows]}}')
     for number, row in enumerate(rows, 1):
+        row = {"prompt": row} if isinstance(row, str) else row
+        if isinstance(row, dict):  # What stands beside the list holds for the rows that do not say otherwise.
+            own = {setting_name(key) for key, value in row.items() if value is not None}
+            row = row | {key: value for key, value in shared.items() if setting_name(key) not in own}
         yield f"row {number}", row
 
 
@@ -64,7 +72,9 @@ def _find_header(lines: list[str], path: Path) -> tuple[int, str]:
     raise VcoreError(f"{path} needs a header row with a column named prompt or caption. For bare prompts, use .txt")
 
 
-def _cell(name: str, text: str, delimiter: str) -> str:
+def _cell(name: str, text: str, delimiter: str, where: str) -> str:
+    if name in ("seed", "height", "width") and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
+        raise VcoreError(f"{where}: write the {name} {text} without a point, which may or may not mark thousands")
     # Where commas are decimal marks, spreadsheets separate columns with something else.
     decimal = delimiter != "," and name not in _TEXT_SETTINGS and re.fullmatch(r"\d+,(\d{1,2}|\d{4,})", text)
     return text.replace(",", ".") if decimal else text
@@ -72,24 +82,33 @@ def _cell(name: str, text: str, delimiter: str) -> str:
 
 def _table(text: str, path: Path) -> Records:
     lines = text.split("\n")
-    start = 0
+    done = 0
     try:
         start, delimiter = _find_header(lines, path)
+        if any(line.strip(f" {_DELIMITERS}") and not line.lower().startswith("sep=") for line in lines[:start]):
+            log.warning(f"{path}: the header is on line {start + 1}, and what stands above it is not used")
+        done = start + 1
         table = io.StringIO("\n".join(lines[start:]))
         reader = csv.reader(table, delimiter=delimiter, skipinitialspace=True, strict=True)
         header = [setting_name(cell) for cell in next(reader)]
         if twice := {name for name in header if name and header.count(name) > 1}:
             raise VcoreError(f"{path} has more than one column for {listing(sorted(twice))}")
         for cells in reader:
-            where, cells = f"line {start + reader.line_num}", [cell.strip() for cell in cells]
+            line, done = lines[done], start + reader.line_num
+            where, cells = f"line {done}", [cell.strip() for cell in cells]
+            split = delimiter == "," and ", " in line and '"' not in line and ", " not in lines[start]
+            if split and len(cells) <= len(header):
+                log.warning(f"{path}, {where}: a comma starts a new cell. Put double quotes around text that holds one")
             if any(cells[len(header) :]):
                 advice = f"Put double quotes around text that holds {delimiter!r}"
                 raise VcoreError(f"{path}, {where} has {len(cells)} cells under {len(header)} headings. {advice}")
             if any(cells) and list(map(setting_name, cells)) != header:
                 filled = [(name, cell) for name, cell in zip(header, cells, strict=False) if cell]
-                yield where, {name: _cell(name, cell, delimiter) for name, cell in filled}
+                yield where, {name: _cell(name, cell, delimiter, f"{path}, {where}") for name, cell in filled}
     except csv.Error as error:
-        raise VcoreError(f"{path} is not valid CSV ({error}). Check its double quotes") from None
+        raise VcoreError(
+            f"{path} is not valid CSV from line {done + 1} on ({error}). Check its double quotes"
+        ) from None
 
 
 _READERS = {".txt": _lines, "": _lines, ".csv": _table, ".tsv": _table, ".json": _json, ".jsonl": _json_lines}
@@ -107,8 +126,8 @@ def _settings(record: Any, where: str, folder: Path) -> dict[str, Any]:
         raise VcoreError(f"{where} has no text under prompt or caption")
     settings["prompt"] = prompt.strip()
     if image := settings.pop("image", None):
-        file = folder / Path(str(image)).expanduser()
-        settings["image"] = file if file.exists() else folder / str(image).replace("\\", "/")
+        file = folder / user_path(str(image))
+        settings["image"] = file if os.path.lexists(file) else folder / str(image).replace("\\", "/")
     return settings
 
 
@@ -122,7 +141,9 @@ def read_prompts(path: Path, known: Collection[str]) -> list[Row]:
         where = f"{path}, {place}"
         settings = _settings(record, where, path.parent)
         for name in settings.keys() - known - others:
-            if near := difflib.get_close_matches(name, known, 1, 0.75):
+            near = difflib.get_close_matches(name, known, 1, 0.75)
+            # `prompt_id` and `weight` are columns of their own, not slips.
+            if near and not name.startswith(f"{near[0]}_") and name != "weight":
                 raise VcoreError(f"{where}: unknown setting {name!r}. Did you mean {near[0]!r}?")
             others.add(name)
         rows.append(Row(where, {name: value for name, value in settings.items() if name in known}))

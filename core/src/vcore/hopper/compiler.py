@@ -5,6 +5,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import re
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
@@ -46,7 +47,8 @@ DEVICE void mma(float (&d)[{count}], u64 a, u64 b, int accumulate) {{
 }}
 template <int N_INNERMOST> DEVICE void mma(float (&d)[{count}], const u32 (&a)[4], u64 b, int accumulate) {{
   asm volatile("{{ .reg .pred p; setp.ne.b32 p, {f}, 0; {instruction}, {{{a}, {b}, {c}, {d}}}, {e}, p, 1, 1, {g}; }}"
-               : {accumulators} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulate), "n"(N_INNERMOST));
+               : {accumulators}
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulate), "n"(N_INNERMOST));
 }}"""
 
 
@@ -68,6 +70,17 @@ def _run_nvrtc(library: ctypes.CDLL, source: str, name: str) -> bytes:
         library.nvrtcDestroyProgram(ctypes.byref(program))
 
 
+def _with_includes(path: Path) -> str:
+    """Included files, which lie beside the source, are written out so that the cache's key covers them."""
+    lines = [f'#line 1 "{path.name}"']
+    for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1):
+        included = re.fullmatch(r'#include "(.+)"', line)
+        lines += (
+            [_with_includes(path.with_name(included[1])), f'#line {number + 1} "{path.name}"'] if included else [line]
+        )
+    return "\n".join(lines)
+
+
 def full_source(path: Path, dtype: torch.dtype, constants: Mapping[str, int]) -> str:
     return "\n".join(
         [
@@ -75,7 +88,7 @@ def full_source(path: Path, dtype: torch.dtype, constants: Mapping[str, int]) ->
             *(f"constexpr int {name} = {int(value)};" for name, value in constants.items()),
             Path(__file__).with_name("prelude.cuh").read_text(encoding="utf-8"),
             *map(_matrix_instructions, (32, 64, 96, 128, 192)),
-            f'#line 1 "{path.name}"\n{path.read_text(encoding="utf-8")}',
+            _with_includes(path),
         ]
     )
 

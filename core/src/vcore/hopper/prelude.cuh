@@ -7,6 +7,7 @@
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define INFINITY __int_as_float(0x7f800000)
 
 using u32 = unsigned int;
 using u64 = unsigned long long;

@@ -3,12 +3,12 @@
 import io
 import os
 import warnings
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from vcore.errors import VcoreError
+from vcore.files import user_path
 
 __all__ = ["read_image"]
 
@@ -59,7 +59,7 @@ def read_image(source: object) -> Image.Image:
     try:
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(Path(source).expanduser(), formats=[name for name in _FORMATS if name in Image.OPEN]) as image,
+            Image.open(user_path(source), formats=[name for name in _FORMATS if name in Image.OPEN]) as image,
         ):
             return _as_shown(image)
     except UnidentifiedImageError:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image, PngImagePlugin
 
 from vcore.errors import VcoreError
-from vcore.files import atomic_write, check_writable
+from vcore.files import atomic_write, check_writable, user_path
 
 __all__ = ["SUFFIXES", "check_output", "write_video"]
 
@@ -41,7 +41,9 @@ def _write_mp4(path: Path, frames: Iterator[Pixels], fps: float, comment: str) -
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         for number, pixels in enumerate(frames):
             if number == 0:
-                codec.height, codec.width = pixels.shape[:2]
+                height, width = codec.height, codec.width = pixels.shape[:2]
+                if height % 2 or width % 2:
+                    raise VcoreError(f"an MP4's height and width must be even, not {height} x {width}")
             frame = reformatter.reformat(
                 av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24"),
                 format="yuv420p",
@@ -98,7 +100,7 @@ def write_video(path: Path, chunks: Iterable[Pixels], settings: Mapping[str, Any
 
     `settings` holds `fps` and `num_frames`, and is stored as JSON in the file's comment.
     """
-    path = path.expanduser()
+    path = user_path(path)
     check_output(path, settings["num_frames"], settings["fps"], overwrite)
     comment = json.dumps({"vcore": METADATA_VERSION, **settings})
     waiting: queue.Queue[Pixels | None] = queue.Queue(32)

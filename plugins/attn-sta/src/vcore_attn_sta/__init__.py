@@ -17,6 +17,11 @@ def vcore_attention_backends() -> list[Component]:
     return [Component("sta", "vcore_attn_sta.backend:STA", "Sliding Tile Attention: a local window for each head")]
 
 
+@hookimpl
+def vcore_commands() -> list[Component]:
+    return [Component("sta", "vcore_attn_sta.command:sta", "Calibrate Sliding Tile Attention for a model and size")]
+
+
 def __getattr__(name: str) -> Any:
     # Registration must not import torch.
     if name in __all__:

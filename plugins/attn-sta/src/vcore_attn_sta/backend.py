@@ -14,6 +14,7 @@ from torch import Tensor
 from vcore.attention import AttentionBackend, Call, Case, Plan
 from vcore.dense import dense_attention
 from vcore.errors import VcoreError
+from vcore.files import user_path
 from vcore.options import Options
 from vcore_attn_sta.attention import TILE, Window, attend_in_tile_order, spans, window_mask
 from vcore_attn_sta.strategy import Strategy
@@ -67,7 +68,7 @@ class STA(AttentionBackend):
     def __init__(self, options: Options | None = None) -> None:
         super().__init__(options)
         path, tile = self.options.strategy, self.options.tile
-        self._strategy = None if path is None else Strategy.read(path.expanduser())
+        self._strategy = None if path is None else Strategy.read(user_path(path))
         own_tile = self._strategy and self._strategy.tile
         if tile and own_tile and tile != own_tile:
             raise VcoreError(f"{path} is for the tile {own_tile}, not {tile}")

@@ -57,7 +57,7 @@ class Strategy:
                 json.dumps({"version": VERSION, "grid": self.grid, "tile": self.tile, "windows": entries})
             )
 
-    def distinct(self, steps: slice = slice(None)) -> set[Window]:  # noqa: B008 (a slice is immutable)
+    def distinct(self, steps: slice = slice(None)) -> set[Window]:
         return {window for layers in self.windows[steps] for heads in layers for window in heads}
 
     def sparsity(self, tile_grid: Window) -> list[float]:
@@ -68,7 +68,8 @@ class Strategy:
 
     def misfit(self, case: Case, tile: Window) -> str | None:
         """Why this strategy is not for a case, or None if it is."""
-        geometry, (steps, layers, heads) = case.geometry, map(len, (self.windows, self.windows[0], self.windows[0][0]))
+        geometry = case.geometry
+        steps, layers, heads = len(self.windows), len(self.windows[0]), len(self.windows[0][0])
         if (layers, heads) != (geometry.layers, geometry.heads):
             return f"is for {layers} layers of {heads} heads, and this model has {geometry.layers} of {geometry.heads}"
         if steps != case.steps:

@@ -18,7 +18,7 @@ KernelChoice = Literal["auto", "hopper", "triton", "torch"]
 def choose_kernel(wanted: str, device: torch.device, dtype: torch.dtype, head_dim: int) -> str:
     """The fastest of "hopper", "triton" and "torch" that can run. A named one that cannot is an error.
 
-    "hopper" is a CUDA kernel for the forward pass, with Triton's for the rest.
+    "hopper" has CUDA kernels for the attention, and Triton's for pooling and selection.
     """
     if wanted not in ("auto", "hopper", "triton", "torch"):
         raise VcoreError(f"kernel must be auto, hopper, triton or torch, not {wanted!r}")

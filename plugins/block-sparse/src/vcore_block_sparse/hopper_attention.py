@@ -1,11 +1,11 @@
-"""Launches `sparse_attention.cu`."""
+"""Launches `sparse_attention.cu` and `sparse_gradients.cu`. The arguments are those of `triton_attention`."""
 
 import ctypes
 import functools
 import struct
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,41 +14,49 @@ from vcore import hopper
 from vcore_block_sparse.key_lists import key_lists
 from vcore_block_sparse.triton_attention import LOG2E
 
-SOURCE = Path(__file__).with_name("sparse_attention.cu")
-TUNE = {"STAGES": 2, "QREG": 1, "LAZY": 1, "TURNS": 1}
+Pass = Literal["forward", "queries", "keys"]
 
 
-def constants(block: int, dim: int) -> tuple[int, int, dict[str, int]]:
-    """Threads, bytes of shared memory and compile-time constants."""
-    return 2 * block + 128, (1 - TUNE["QREG"] + 2 * TUNE["STAGES"]) * block * dim * 2 + 128, {"BLOCK": block, "DIM": dim, **TUNE}
+def recipe(name: Pass, block: int, dim: int) -> tuple[Path, int, int, dict[str, int]]:
+    """A kernel's source, threads, bytes of shared memory and constants."""
+    tile, constants = 2 * block * dim, {"BLOCK": block, "DIM": dim}
+    if name == "forward":
+        return Path(__file__).with_name("sparse_attention.cu"), 2 * block + 128, 4 * tile + 128, constants
+    constants["KEYS"] = name == "keys"
+    return Path(__file__).with_name("sparse_gradients.cu"), 2 * block, 6 * tile + 16 * block + 128, constants
 
 
 @functools.cache
-def _kernel(device: torch.device, dtype: torch.dtype, block: int, dim: int) -> hopper.Kernel:
-    threads, shared_bytes, defined = constants(block, dim)
-    return hopper.Kernel(SOURCE, device, dtype, threads, shared_bytes, **defined)
+def _kernel(name: Pass, device: torch.device, dtype: torch.dtype, block: int, dim: int) -> hopper.Kernel:
+    source, threads, shared_bytes, constants = recipe(name, block, dim)
+    return hopper.Kernel(source, device, dtype, threads, shared_bytes, **constants)
 
 
 def _source(x: Tensor, block: int) -> Any:
-    """The kernel's `Source` structure."""
+    """The kernels' `Source` structure."""
     (batch, tokens, heads, dim), stride = x.shape, x.stride(1)
     rows = x.as_strided((1, batch, tokens, heads * dim), (batch * tokens * stride, tokens * stride, stride, 1))
     packed = bytes(hopper.tensor_map(rows, (1, 1, block, 64))) + struct.pack("Qq", x.data_ptr(), stride // 8)
     return ctypes.create_string_buffer(packed, 192)
 
 
-def forward(
-    inputs: Sequence[Any],
-    out: Tensor,
-    lse: Tensor,
-    scale: float,
-    mask: Tensor,
-    starts: Tensor,
-    blocks: Tensor,
-    sizes: Sequence[int],
-) -> None:
-    (batch, tokens, heads, dim), block = out.shape, sizes[0]
-    lists, layout = key_lists(mask, starts, sizes)
-    sources = (_source(x, block) for x in inputs[:3])
-    arguments = *sources, *inputs[3:], out, lse, tokens, mask.shape[-1], scale * LOG2E, blocks, lists, *layout
-    _kernel(out.device, out.dtype, block, dim)((len(blocks), heads, batch), *arguments)
+def _launch(name: Pass, tiled: Sequence[Tensor], others: Sequence[Any], mask: Tensor, *tiling: Any) -> None:
+    (batch, tokens, heads, dim), (starts, blocks, sizes) = tiled[0].shape, tiling
+    lists, numbers = key_lists(mask, starts, sizes)
+    layout = ctypes.create_string_buffer(struct.pack("QQ6i", blocks.data_ptr(), lists.data_ptr(), tokens, *numbers))
+    kernel = _kernel(name, lists.device, tiled[0].dtype, sizes[0], dim)
+    kernel((len(blocks), heads, batch), *(_source(x, sizes[0]) for x in tiled), *others, layout)
+
+
+def forward(inputs: Sequence[Any], out: Tensor, lse: Tensor, scale: float, mask: Tensor, *tiling: Any) -> None:
+    _launch("forward", inputs[:3], (*inputs[3:], out, lse, mask.shape[-1], scale * LOG2E), mask, *tiling)
+
+
+def backward(
+    inputs: Sequence[Tensor], out: Tensor, lse: Tensor, grad: Tensor, scale: float, mask: Tensor, *tiling: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    (q, k, v), statistics = inputs, lse.new_empty(*lse.shape, 2)
+    dq, dk, dv = (torch.empty_like(out) for _ in range(3))
+    _launch("queries", (q, grad, k, v), (out, lse, statistics, dq, None, scale * LOG2E), mask, *tiling)
+    _launch("keys", (k, v, q, grad), (None, None, statistics, dk, dv, scale * LOG2E), mask.mT, *tiling)
+    return dq, dk, dv

@@ -12,6 +12,12 @@ def _on_device(x: Tensor) -> Any:
     return Runtime(x.device, x.dtype).current()
 
 
+def _kernels(on_hopper: bool) -> Any:
+    from vcore_block_sparse import hopper_attention, triton_attention
+
+    return hopper_attention if on_hopper else triton_attention
+
+
 def _by_token(x: Tensor) -> Tensor:
     """`x`, copied only if the kernels cannot address it with one aligned stride, as they can a slice of a fused qkv."""
     (_, tokens, heads, dim), stride = x.shape, x.stride(1)
@@ -40,14 +46,10 @@ def attend(
     on_hopper: bool,
 ) -> tuple[Tensor, Tensor]:
     """The output, and the base-2 log of each softmax's sum. There are gradients only without `coarse`."""
-    from vcore_block_sparse import hopper_attention, triton_attention
-
     out, lse = _attend_outputs(q)
     inputs = [*map(_by_token, (q, k, v)), *(None if x is None else x.contiguous() for x in (gate, coarse))]
     with _on_device(q):
-        (hopper_attention if on_hopper else triton_attention).forward(
-            inputs, out, lse, scale, mask, starts, blocks, sizes
-        )
+        _kernels(on_hopper).forward(inputs, out, lse, scale, mask, starts, blocks, sizes)
     return out, lse
 
 
@@ -64,21 +66,20 @@ def _attend_backward(
     blocks: Tensor,
     sizes: list[int],
     scale: float,
+    on_hopper: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    from vcore_block_sparse import triton_attention
-
     with _on_device(q):
-        inputs = [_by_token(x) for x in (q, k, v)]
-        return triton_attention.backward(inputs, out, lse, grad.contiguous(), scale, mask, starts, blocks, sizes)
+        inputs, grad = [_by_token(x) for x in (q, k, v)], _by_token(grad.contiguous())
+        return _kernels(on_hopper).backward(inputs, out, lse, grad, scale, mask, starts, blocks, sizes)
 
 
 def _save_attend(ctx: Any, inputs: Any, output: Any) -> None:
-    q, k, v, _, _, mask, starts, blocks, ctx.sizes, ctx.scale, _ = inputs
+    q, k, v, _, _, mask, starts, blocks, *ctx.settings = inputs
     ctx.save_for_backward(q, k, v, *output, mask, starts, blocks)
 
 
 def _attend_gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_attend_backward(grad, *ctx.saved_tensors, ctx.sizes, ctx.scale), *[None] * 8
+    return *_attend_backward(grad, *ctx.saved_tensors, *ctx.settings), *[None] * 8
 
 
 attend.register_fake(_attend_outputs)

@@ -84,7 +84,7 @@ causal_conv(const __grid_constant__ Frames frames, const char* weights, const fl
   take_registers<BLOCK == 192 ? 232 : 216>();
   const int lane = thread % 32, quad = lane % 4;
   // The second warpgroup starts late, so that each has the tensor cores while the other finishes a tile.
-  if (LAG > 0 && group == 1) meet(1, 256);
+  if (group == 1) meet(1, 256);
   for (int item = blockIdx.x; item < items; item += gridDim.x) {
     const Tile tile(item, blocks, count, across);
     // This thread ends up with 4 pixels, and of each 32 channels of them, the group of 8 at `quad`.
@@ -100,7 +100,7 @@ causal_conv(const __grid_constant__ Frames frames, const char* weights, const fl
     int previous = 0;
     _Pragma("unroll 1") for (int step = 0; step < 3 * chunks; ++step) {
       wait(full + 8 * s, parity);
-      if (LAG != 2) fence_async();
+      fence_async();
       const u64 b = descriptor(stages + s * STAGE, BLOCK * 16, 128, false);
       const u64 a = descriptor(stages + s * STAGE + WEIGHTS + 8 * group * SIDE * 16, PLANE, SIDE * 16, false);
       mma_begin();
@@ -109,7 +109,7 @@ causal_conv(const __grid_constant__ Frames frames, const char* weights, const fl
       mma_commit();
       mma_wait<1>();
       if (step > 0 && lane == 0) arrive(empty + 8 * previous);
-      if (LAG > 0 && group == 0 && step == 1 && item == blockIdx.x) pass(1, 256);
+      if (group == 0 && step == 1 && item == blockIdx.x) pass(1, 256);
       previous = s;
       if (++s == STAGES) s = 0, parity ^= 1;
     }

@@ -14,7 +14,6 @@ from vcore import hopper
 
 SOURCE = Path(__file__).with_name("causal_conv.cu")
 _MAX_FRAMES = 8
-_LAG = 1
 
 
 def block_size(weight: Tensor) -> int | None:
@@ -29,7 +28,7 @@ def block_size(weight: Tensor) -> int | None:
 
 @functools.cache
 def kernel(device: torch.device, dtype: torch.dtype, block: int) -> hopper.Kernel:
-    return hopper.Kernel(SOURCE, device, dtype, 384, 227 << 10, BLOCK=block, MAX_FRAMES=_MAX_FRAMES, LAG=_LAG)
+    return hopper.Kernel(SOURCE, device, dtype, 384, 227 << 10, BLOCK=block, MAX_FRAMES=_MAX_FRAMES)
 
 
 class PackedConv:

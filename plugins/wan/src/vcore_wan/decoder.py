@@ -118,9 +118,6 @@ class WanDecoder(nn.Module):
         frames = F.linear(latents[0].movedim(0, -1).float(), self._weight, self._bias).to(self.conv_in.weight.dtype)
         for latent in frames.split(1):
             # cuDNN would otherwise do float32 convolutions with ten bits of precision.
-            with torch.backends.cudnn.flags(enabled=True, benchmark=BENCHMARK, allow_tf32=False):
+            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
                 pixels = self._chunk(latent, cache)
             yield pixels
-
-
-BENCHMARK = False

@@ -2,8 +2,7 @@
 
 import html
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import ftfy
@@ -11,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from vcore.checkpoint import Checkpoint
-from vcore.errors import VcoreError, listing
-from vcore.namemap import NameMap
+from vcore.errors import VcoreError
+from vcore.namemap import NameMap, Rule
 from vcore.parts import Files, Part, Weights
 from vcore.runtime import Runtime
 from vcore_wan import names
@@ -24,6 +23,14 @@ log = logging.getLogger("vcore")
 def _encoder_dtype(runtime: Runtime) -> torch.dtype:
     # UMT5's activations overflow float16.
     return torch.float32 if runtime.dtype == torch.float32 else torch.bfloat16
+
+
+def _built(checkpoint: Checkpoint, folder: str, build: Callable[[dict[str, Any]], Any]) -> Any:
+    config = checkpoint.config(file := f"{folder}/config.json")
+    try:
+        return build(config)
+    except Exception as error:  # A wrong value fails wherever the library first uses it.
+        raise VcoreError(f"{checkpoint.folder / file} describes no model: {type(error).__name__}: {error}") from error
 
 
 def tokenizer() -> Part:
@@ -42,7 +49,7 @@ def tokenizer() -> Part:
 def text_encoder(checkpoint: Checkpoint, runtime: Runtime) -> Part:
     from transformers import UMT5Config, UMT5EncoderModel
 
-    module = UMT5EncoderModel(UMT5Config.from_dict(checkpoint.config("text_encoder/config.json")))
+    module = _built(checkpoint, "text_encoder", lambda config: UMT5EncoderModel(UMT5Config.from_dict(config)))
     # The two names are one table. Files hold it as `shared`, and some repeat it.
     module.encoder.embed_tokens.weight = module.shared.weight
     return Weights("text_encoder", module, NameMap(unused=["encoder.embed_tokens.weight"]), _encoder_dtype(runtime))
@@ -53,7 +60,7 @@ def encode_text(text: str, what: str, tokenizer: Any, encoder: nn.Module, device
     text = " ".join(html.unescape(html.unescape(ftfy.fix_text(text))).split())
     ids = tokenizer(text, verbose=False).input_ids
     if len(ids) > TEXT_TOKENS:
-        log.warning(f"the {what} has {len(ids)} tokens and was cut to the encoder's {TEXT_TOKENS}")
+        log.warning(f"the {what} has {len(ids)} tokens and was cut to the encoder's {TEXT_TOKENS}: {text[:40]!r}...")
         ids = tokenizer(text, max_length=TEXT_TOKENS, truncation=True).input_ids
     return encoder(torch.tensor([ids], device=device)).last_hidden_state
 
@@ -61,7 +68,7 @@ def encode_text(text: str, what: str, tokenizer: Any, encoder: nn.Module, device
 def vae_encoder(checkpoint: Checkpoint, dtype: torch.dtype) -> Part:
     from diffusers import AutoencoderKLWan
 
-    vae = AutoencoderKLWan.from_config(checkpoint.config("vae/config.json"))
+    vae = _built(checkpoint, "vae", AutoencoderKLWan.from_config)
     vae.decoder = vae.post_quant_conv = None
     return Weights("vae", vae, names.VAE_ENCODER, dtype)
 
@@ -75,40 +82,25 @@ def image_processor() -> Part:
     return Files("image_processor", read)
 
 
-@dataclass
-class ImageEncoder(Part):
-    """CLIP. Its tensor names differ between versions of transformers, which therefore does the loading."""
-
-    folder: str = "image_encoder"
-
-    def files(self, checkpoint: Checkpoint) -> Sequence[str]:
-        return checkpoint.weight_files(self.folder)
+class _CLIPWeights(Weights):
+    """Versions of transformers differ in whether CLIP's tensors lie under `vision_model`, in modules and in files."""
 
     def check(self, checkpoint: Checkpoint) -> None:
-        checkpoint.config(f"{self.folder}/config.json")
-        checkpoint.tensors(self.folder)
+        ours, stored = (
+            "vision_model.{part}" if any(name.startswith("vision_model.") for name in listed) else "{part}"
+            for listed in (self.module.state_dict(), checkpoint.tensors(self.folder))
+        )
+        self.names = NameMap(Rule(ours, stored), unused=["visual_projection.weight", "*.position_ids"])
+        super().check(checkpoint)
 
-    def load(self, checkpoint: Checkpoint, runtime: Runtime) -> nn.Module:
-        from transformers import CLIPVisionModel
-        from transformers.utils import logging as hub_logging
 
-        folder, verbosity = checkpoint.folder / self.folder, hub_logging.get_verbosity()
-        hub_logging.set_verbosity_error()  # Its report would repeat ours, and list the projection that Wan never uses.
-        try:
-            model, found = CLIPVisionModel.from_pretrained(
-                folder,
-                dtype=torch.float32,
-                use_safetensors=True,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-            )
-        finally:
-            hub_logging.set_verbosity(verbosity)
-        faults = {
-            "missing tensors": found["missing_keys"],
-            "surplus tensors": set(found["unexpected_keys"]) - {"visual_projection.weight"},
-            "tensors of the wrong shape": [entry[0] for entry in found["mismatched_keys"]],
-        }
-        if lines := [f"{fault}: {listing(sorted(items), 5)}" for fault, items in faults.items() if items]:
-            raise VcoreError("\n  ".join([f"the weights in {folder} do not fit its configuration", *lines]))
-        return model.to(runtime.device)
+def image_encoder(checkpoint: Checkpoint) -> Part:
+    from transformers import CLIPVisionConfig, CLIPVisionModel
+
+    def number_positions(model: Any) -> None:
+        embeddings = getattr(model, "vision_model", model).embeddings
+        table = embeddings.position_embedding.weight
+        embeddings.position_ids = torch.arange(len(table), device=table.device)[None]
+
+    module = _built(checkpoint, "image_encoder", lambda config: CLIPVisionModel(CLIPVisionConfig.from_dict(config)))
+    return _CLIPWeights("image_encoder", module, dtype=torch.float32, finish=number_positions)

@@ -1,6 +1,7 @@
 """Wan as a vcore model: which checkpoints it takes, and the parts and stages that each needs."""
 
 import itertools
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, cast
 
@@ -13,7 +14,7 @@ from vcore.options import Options
 from vcore.parts import Part, Weights
 from vcore.request import Request
 from vcore.runtime import Runtime, choose_dtype
-from vcore.sampling import Noise, scheduler_shift
+from vcore.sampling import Noise, scheduler_part, scheduler_shift
 from vcore.stage import Stage
 from vcore_wan import encoders, names, presets
 from vcore_wan.conditioning import EncodeImage, EncodeText
@@ -22,6 +23,8 @@ from vcore_wan.decoder import WanDecoder
 from vcore_wan.dit import FLOAT32, WanDiT
 from vcore_wan.request import WanRequest
 from vcore_wan.samplers import DMD, EXPERTS, DMDNoise, Scheduled
+
+log = logging.getLogger("vcore")
 
 _PIPELINES = ("WanPipeline", "WanImageToVideoPipeline", "WanDMDPipeline")
 _EXPERT_FOLDERS = ("transformer", "transformer_2")
@@ -93,6 +96,8 @@ class Wan(Model):
         merged = super().merge_settings(
             [{"guidance_scale_2": None, **layer} if "guidance_scale" in layer else layer for layer in layers]
         )
+        if self.sampler == "dmd" and "flow_shift" in layers[-1]:
+            log.warning("flow_shift only rounds the dmd sampler's noise levels; `timesteps` moves its steps")
         if merged.get("num_inference_steps") is None and isinstance(merged.get("timesteps"), list | tuple):
             merged["num_inference_steps"] = len(merged["timesteps"])
         return merged
@@ -126,6 +131,7 @@ class Wan(Model):
         decoder_names = names.decoder(self.vae.is_residual)
         parts = {
             "tokenizer": encoders.tokenizer(),
+            "scheduler": scheduler_part(self.checkpoint),
             "text_encoder": encoders.text_encoder(self.checkpoint, runtime),
             "decoder": Weights(
                 "vae", WanDecoder(self.vae), decoder_names, vae_dtype, ["*"], lambda module: module.prepare(vae_dtype)
@@ -136,7 +142,10 @@ class Wan(Model):
         if self.task != "t2v":
             parts["vae_encoder"] = encoders.vae_encoder(self.checkpoint, vae_dtype)
         if self.dit.image_dim:
-            parts |= {"image_processor": encoders.image_processor(), "image_encoder": encoders.ImageEncoder()}
+            parts |= {
+                "image_processor": encoders.image_processor(),
+                "image_encoder": encoders.image_encoder(self.checkpoint),
+            }
         return parts
 
     def stages(self) -> list[Stage]:

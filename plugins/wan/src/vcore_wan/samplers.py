@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vcore.attention import Attention
-from vcore.sampling import Noise, draw_noise, guide, make_scheduler
+from vcore.sampling import Noise, draw_noise, guide, scheduler_step
 from vcore.stage import LATENTS, NOISE, Run, Stage, State
 from vcore_wan.conditioning import IMAGE, TEXT, FirstFrame, Prompts
 from vcore_wan.dit import Context
@@ -41,7 +41,7 @@ class Velocity:
 
         def predict(text: Tensor, negative: bool) -> Tensor:
             if (expert, negative) not in self._branches:
-                attention = self.run.attention(self.run.model.geometry(self.request))
+                attention = self.run.attention(self.run.model.geometry(self.request), negative)
                 self._branches[expert, negative] = dit.context(text, self.image.clip), attention
             context, attention = self._branches[expert, negative]
             attention.step = step
@@ -56,12 +56,14 @@ class Velocity:
 class Sampler(Stage):
     name = "denoise"
     provides = (LATENTS,)
+    parts: tuple[str, ...] = ()
+    """What it uses beside the experts."""
 
     def __init__(self, boundary: float | None, takes_image: bool) -> None:
         super().__init__()
         self.boundary = boundary
         self.needs = (NOISE, TEXT, IMAGE) if takes_image else (NOISE, TEXT)
-        self.uses = EXPERTS[:1] if boundary is None else EXPERTS
+        self.uses = (*self.parts, *EXPERTS[: 1 if boundary is None else 2])
 
     @abstractmethod
     def steps(self, latents: Tensor, velocity: Velocity) -> Iterator[Tensor]:
@@ -77,12 +79,14 @@ class Sampler(Stage):
 class Scheduled(Sampler):
     """Many steps under the checkpoint's own diffusers scheduler."""
 
+    parts = ("scheduler",)
+
     def steps(self, latents: Tensor, velocity: Velocity) -> Iterator[Tensor]:
-        request = velocity.request
-        scheduler = make_scheduler(velocity.run.model.checkpoint, request.num_inference_steps, request.flow_shift)
+        run, request = velocity.run, velocity.request
+        scheduler = run.part("scheduler")(request.num_inference_steps, request.flow_shift)
         for step, timestep in enumerate(scheduler.timesteps):
             prediction = velocity(latents, float(timestep), step)
-            latents = scheduler.step(prediction, timestep, latents, return_dict=False)[0]
+            latents = scheduler_step(scheduler, prediction, timestep, latents, run)
             yield latents
 
 

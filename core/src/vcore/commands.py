@@ -1,0 +1,89 @@
+"""What a plugin's command needs to take a model, prompts and settings as `vcore run` does. It imports no torch."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from vcore.cli.config import flag, gather
+from vcore.cli.terminal import say, show
+from vcore.errors import VcoreError
+
+if TYPE_CHECKING:
+    from vcore.pipeline import Pipeline
+    from vcore.request import Request
+
+__all__ = ["Flags", "denoise", "flag", "group", "identity", "prepare", "say", "show"]
+
+
+class Flags:
+    """Annotations for a command's parameters. `prepare` knows them by name: `words`, `height` and so on."""
+
+    Words = Annotated[list[str] | None, typer.Argument(metavar="PROMPT", help="Each in quotes.", show_default=False)]
+    Prompts = Annotated[str | None, flag("--prompts", metavar="FILE", help="Rows of a .txt, .csv, .json or .jsonl.")]
+    Model = Annotated[str | None, flag("-m", "--model", "--model-path", help="Hub id, folder or name.")]
+    Image = Annotated[str | None, flag("--image", "--image-path", metavar="FILE", help="The first frame.")]
+    Seed = Annotated[int | None, flag(help="0 if not given.")]
+    Pixels = Annotated[int | None, flag(help="In pixels.")]
+    NumFrames = Annotated[int | None, flag(help="The clip's length.")]
+    Steps = Annotated[int | None, flag("--steps", "--num-inference-steps", help="Denoising steps.")]
+    GuidanceScale = Annotated[float | None, flag(help="Classifier-free guidance; 1 for none.")]
+    Device = Annotated[str | None, flag(help="cpu, cuda or cuda:N.")]
+    Dtype = Annotated[str | None, flag(help="bfloat16, float16 or float32.")]
+    Assignments = Annotated[list[str] | None, flag("--set", metavar="NAME=VALUE", help="Any setting of `vcore run`.")]
+    Config = Annotated[Path | None, flag(metavar="FILE", help="Settings in YAML, JSON or TOML; flags win.")]
+    Overwrite = Annotated[bool, flag("--overwrite", help="Replace existing files.")]
+
+
+_SETTINGS = "prompts model image seed height width num_frames steps guidance_scale device dtype"
+
+
+def group(summary: str, *commands: Callable[..., None]) -> typer.Typer:
+    """The target to register for `vcore NAME SUBCOMMAND`."""
+    settings = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
+    app = typer.Typer(add_completion=False, rich_markup_mode=None, no_args_is_help=True, context_settings=settings)
+    app.callback(help=summary)(lambda: None)
+    for command in commands:
+        app.command()(command)
+    return app
+
+
+def prepare(given: Mapping[str, Any], **fixed: Any) -> tuple["Pipeline", list["Request"]]:
+    """A pipeline without its weights and a checked request a prompt, from the parameters that `Flags` annotates.
+
+    `fixed` holds the pipeline's keywords that the command itself decides. Seeds default to 0, so that a rerun is alike.
+    """
+    flags = {name: given.get(name) for name in _SETTINGS.split()}
+    values = gather(given.get("config"), flags, given.get("assignments") or ())
+    file, prompt = values.pop("prompts", None), values.pop("prompt", None)
+    words = given.get("words") or ([prompt] if prompt and not file else [])
+    if not words and not file:
+        raise VcoreError("give one or more prompts, each in quotes, or --prompts FILE")
+    for name in (*fixed, *(f"{name}_options" for name in fixed)):
+        if values.get(name):
+            raise VcoreError(f"this command sets {name} itself, so leave it out")
+
+    from vcore.cli.setup import make_pipeline, prompt_rows, requests_of
+
+    pipe, settings = make_pipeline(values, **fixed)
+    requests = [pipe.request(text, **{"seed": 0, **settings}) for text in words]
+    rows = prompt_rows(file, pipe, settings) if file else []
+    return pipe, [*requests, *(request for _, request in requests_of(pipe, rows, {"seed": 0, **settings}))]
+
+
+def identity(pipe: "Pipeline", requests: Iterable["Request"], ignoring: Iterable[str] = ()) -> list[str]:
+    """For each request a digest of all that decides its video, by which a rerun can recognise finished work."""
+    from vcore.cli.naming import asked_for, digest
+
+    weights = pipe.checkpoint.fingerprint()
+    return [digest(asked_for(pipe, request, weights, tuple(ignoring))) for request in requests]
+
+
+def denoise(pipe: "Pipeline", request: "Request") -> None:
+    """Run a request as far as its latents, with progress bars."""
+    from vcore.cli.progress import showing_progress
+
+    pipe.check_files()  # Outside the progress display, since a download draws its own.
+    with showing_progress("prompt") as callback:
+        pipe.denoise(request, callback=callback)

@@ -1,0 +1,72 @@
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.helpers import picture
+from vcore import VcoreError
+from vcore.cli.config import gather
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    file = tmp_path_factory.mktemp("config") / "a.yaml"
+
+    def read(text, **flags):
+        file.write_text(text, "utf-8")
+        return gather(file, flags, [])
+
+    return read
+
+
+def test_yaml_values_stay_as_they_were_typed(read):
+    values = read("prompt: yes\nseed: 0123\nnegative_prompt:\nfps:\nstages:\n  mine:\n")
+    assert values == {"prompt": "yes", "seed": "0123", "negative_prompt": "", "fps": None, "stages": {"mine": {}}}
+
+
+def test_a_hash_that_cuts_a_prompt_gets_a_warning(read, caplog):
+    assert read("prompt: a ball  # the first\n") == {"prompt": "a ball"} and not caplog.text
+    assert read("prompt: the #1 ball\n") == {"prompt": "the"} and "in quotes" in caplog.text
+
+
+def test_a_prompt_on_the_command_line_replaces_the_configs(read):
+    assert read("prompts: a.txt\n", prompt="a ball") == {"prompt": "a ball"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nseed: 2\n", "line 2: seed is given twice"),
+        ("steps: 1\nnum-inference-steps: 2\n", "num_inference_steps twice"),
+        ("a: &a [*a]\n", "not valid YAML"),
+        (
+            "a: &a [1, 1]\n"
+            + "".join(f"{'a' * (n + 1)}: &{'a' * (n + 1)} [*{'a' * n}, *{'a' * n}]\n" for n in range(1, 40)),
+            "limit",
+        ),
+        ("version: 2\n", "reads version 1"),
+    ],
+)
+def test_a_bad_config_is_refused(read, text, message):
+    with pytest.raises(VcoreError, match=message):
+        read(text)
+
+
+@given(st.text("ab:-[]{}&*#'\"!|>?,.\n 0"))
+def test_any_text_gives_settings_or_a_plain_error(read, text):
+    try:
+        assert all(isinstance(name, str) for name in read(text))
+    except VcoreError as error:
+        assert "a.yaml" in str(error)
+
+
+def test_a_blank_misspelt_name_is_noticed_and_an_image_is_found_beside_the_config(cli, tiny):
+    Path("set").mkdir()
+    picture(40, 80).save("set/first.png")
+    Path("set/a.yaml").write_text("prompt: a ball\nimage: first.png\nheight: 64\nseed:\n")
+    plan = json.loads(cli("run", "-m", tiny("i2v"), "--config", "set/a.yaml", "--dry-run")[1])
+    assert (plan["height"], plan["width"]) == (64, 128)
+    Path("set/a.yaml").write_text("prompt: a ball\nsead:\n")
+    assert "Did you mean 'seed'" in cli("run", "-m", tiny(), "--config", "set/a.yaml")[2]
