@@ -9,8 +9,10 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests import interpreter
+
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    interpreter.enable()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"

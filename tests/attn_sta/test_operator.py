@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.block_sparse import oracle
-from tests.helpers import error
+from tests.helpers import DEVICE, error
 from vcore import VcoreError
 from vcore_attn_sta import sliding_tile_attention
 from vcore_attn_sta.attention import window_mask
@@ -19,12 +19,25 @@ triples = lambda least, most: st.tuples(*[st.integers(least, most)] * 3)  # noqa
 @pytest.mark.parametrize("case", oracle.golden_cases("sta"))
 def test_golden_outputs(case, kernel, launches):
     golden, dim = oracle.golden_tensors("sta", case), case["head_dim"]
-    q, k, v = (oracle.widened(golden[name], kernel, torch.float32) for name in "qkv")
-    settings = [case[name] for name in ("grid", "windows", "tile", "text_length")]
+    # Six heads of 300 tiles would take the interpreter minutes, so it gets the first two.
+    heads = slice(2 if kernel == "triton" and DEVICE == "cpu" and case["heads"] == 6 else None)
+    q, k, v = (oracle.widened(golden[name][:, :, heads], kernel, torch.float32) for name in "qkv")
+    settings = case["grid"], case["windows"][heads], case["tile"], case["text_length"]
     out = sliding_tile_attention(q, k, v, *settings, scale=dim**-0.5, kernel=kernel)
     real = math.prod(case["grid"]) + case["text_length"]
-    assert error(out[:, :real, :, :dim], golden["out"][:, :real]) < 1e-5
+    assert error(out[:, :real, :, :dim], golden["out"][:, :real, heads]) < 1e-5
     assert launches == {kernel} - {"torch"}
+
+
+@pytest.mark.gpu
+@pytest.mark.reference
+@pytest.mark.parametrize("case", oracle.golden_cases("sta"))
+def test_golden_outputs_in_bfloat16(case):
+    golden, dim = oracle.golden_tensors("sta", case), case["head_dim"]
+    q, k, v = (oracle.widened(golden[name], "auto", torch.bfloat16) for name in "qkv")
+    out = sliding_tile_attention(q, k, v, *map(case.get, ("grid", "windows", "tile", "text_length")), scale=dim**-0.5)
+    real = math.prod(case["grid"]) + case["text_length"]
+    assert error(out[:, :real, :, :dim], golden["out"][:, :real]) < 4e-3
 
 
 @pytest.mark.reference
@@ -58,8 +71,8 @@ def test_any_grid_tile_and_windows_match_dense_masked_attention(grid, tile, wind
     assert_matches_dense("torch", torch.float32, grid, tile, windows, slots)
 
 
-@pytest.mark.parametrize(("kernel", "dtype"), oracle.KERNELS[1:])
-@settings(max_examples=4, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@pytest.mark.parametrize(("kernel", "dtype"), oracle.SEARCHED)
+@settings(max_examples=oracle.EXAMPLES, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(triples(5, 8), triples(4, 7), st.lists(triples(1, 3), min_size=2, max_size=2), st.sampled_from([9, 0]))
 def test_the_kernels_match_it_too(kernel, dtype, launches, grid, tile, windows, slots):
     assert_matches_dense(kernel, dtype, grid, tile, windows, slots)

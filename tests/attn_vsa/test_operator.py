@@ -50,8 +50,8 @@ def dense_vsa(q, k, v, gate, grid, sparsity, text_length, rounding):
     return torch.cat([fine[:, :video] + gate[:, :video] * coarse, fine[:, video:]], 1)
 
 
-@pytest.mark.parametrize(("kernel", "dtype"), oracle.KERNELS)
-@settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@pytest.mark.parametrize(("kernel", "dtype"), [oracle.KERNELS[0], *oracle.SEARCHED])
+@settings(max_examples=oracle.EXAMPLES + 1, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.tuples(st.integers(1, 6), st.integers(3, 7), st.integers(5, 9)), st.floats(0, 1), st.sampled_from([0, 7, 70]))
 def test_odd_grids_with_text_match_dense_masked_attention(kernel, dtype, launches, grid, sparsity, slots):
     real = slots * 2 // 3

@@ -14,6 +14,9 @@ from vcore import hopper
 KERNELS = [("torch", torch.float32), *(("triton", dtype) for dtype in KERNEL_DTYPES)]
 if hopper.available(torch.device(DEVICE)):
     KERNELS += [("hopper", torch.float16), ("hopper", torch.bfloat16)]
+# The interpreter is slow, so there the property tests draw fewer cases, in one precision.
+SEARCHED = [pair for pair in KERNELS[1:] if DEVICE == "cuda" or pair[1] == torch.float16]
+EXAMPLES = 6 if DEVICE == "cuda" else 3
 
 
 def tolerance(dtype):

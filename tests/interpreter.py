@@ -1,0 +1,22 @@
+"""Runs Triton kernels on the CPU, without two costs that more than double its interpreter's time."""
+
+import contextlib
+import os
+
+
+def enable():
+    os.environ["TRITON_INTERPRET"] = "1"
+    with contextlib.suppress(ImportError, AttributeError):  # Another version of Triton is only slower.
+        from triton.runtime import interpreter
+
+        # Overflow checks are computed for every integer operation, but asserted only in debug mode.
+        object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
+        patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+        def patch_once_a_launch(function):
+            if function.__module__ not in patched:
+                patched.add(function.__module__)
+                return patch(function)
+
+        interpreter._patch_lang = patch_once_a_launch
+        interpreter.GridExecutor.__call__ = lambda *arguments, **keys: patched.clear() or launch(*arguments, **keys)
