@@ -8,7 +8,7 @@ from diffusers import WanTransformer3DModel
 
 from benchmarks.harness import Bench, Row, race, relative_error
 from vcore.attention import Attention, Case
-from vcore.dense import Dense
+from vcore.dense import Dense, DenseOptions
 
 SIZE = {"num_frames": 81, "height": 480, "width": 832}
 TEXT_TOKENS = 128  # About the length of Wan's default negative prompt.
@@ -22,10 +22,9 @@ def load_peer(bench: Bench, dtype: torch.dtype) -> WanTransformer3DModel:
 
 def measure(bench: Bench) -> Iterator[Row]:
     pipe = bench.pipe
-    request, dit, backend = pipe.request("", **SIZE), pipe.part("dit"), Dense()
-    attention = Attention(
-        backend, backend.plan(Case(pipe.model.geometry(request), pipe.runtime.device, torch.bfloat16))
-    )
+    request, dit = pipe.request("", **SIZE), pipe.part("dit")
+    plan = Dense().plan(Case(pipe.model.geometry(request), pipe.runtime.device, torch.bfloat16))
+    attention, on_cudnn = (Attention(Dense(DenseOptions(kernel=kernel)), plan) for kernel in ("auto", "torch"))
     torch.manual_seed(0)
     latents = torch.randn(pipe.model.latent_shape(request), device="cuda").bfloat16()
     timestep = torch.tensor([700.0], device="cuda")
@@ -41,11 +40,13 @@ def measure(bench: Bench) -> Iterator[Row]:
         lambda: compiled(latents, timestep, padded).sample,
         lambda: eager(latents, timestep, padded).sample,
         lambda: dit(latents, timestep, longest, attention),
+        lambda: dit(latents, timestep, context, on_cudnn),
     ]
-    ours, peer_compiled, peer_eager, ours_longest = race(*contenders)
+    ours, peer_compiled, peer_eager, ours_longest, ours_on_cudnn = race(*contenders, rounds=3)
     yield Row("Forward, beside diffusers compiled", "s", ours, peer_compiled, target=1.05)
     yield Row("Forward, beside diffusers eager", "s", ours, peer_eager)
     yield Row("Forward with a 512-token prompt, beside diffusers compiled", "s", ours_longest, peer_compiled)
+    yield Row("Forward on PyTorch's attention, beside diffusers compiled", "s", ours_on_cudnn, peer_compiled)
     errors = [relative_error(contender(), exact) for contender in contenders[:3]]
     yield Row("Error against float32, beside diffusers eager", "", errors[0], errors[2], target=1 / 1.1)
     yield Row("Error against float32, beside diffusers compiled", "", errors[0], errors[1], target=1 / 1.1)

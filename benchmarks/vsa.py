@@ -56,9 +56,10 @@ def measure(bench: Bench) -> Iterator[Row]:
         ours = partial(attend_in_tile_order, tiling=tiling, kept=kept, scale=None, kernel="auto")
         layers = [(ours, tiled), (peer_layer(grid, kept, False), raster), (peer_layer(grid, kept, True), raster)]
 
-        seconds = race(*(partial(layer, *inputs) for layer, inputs in layers), repeats=4)
+        # Calls follow one another without a wait, as a model's layers do.
+        seconds = race(*(partial(layer, *inputs) for layer, inputs in layers), rounds=3, repeats=10)
         yield Row(f"Forward, {name}", "ms", 1e3 * seconds[0], 1e3 * min(seconds[1:]), target=1.75)
-        seconds = race(*(partial(forward_and_backward, layer, inputs) for layer, inputs in layers), rounds=3)
+        seconds = race(*(partial(forward_and_backward, layer, inputs) for layer, inputs in layers), rounds=3, repeats=2)
         yield Row(f"Forward and backward, {name}", "ms", 1e3 * seconds[0], 1e3 * min(seconds[1:]), target=1.3)
 
         mask = select(*(pool_tiles(x, tiling, "triton").transpose(1, 2) for x in tiled[:2]), tiling, kept, "triton")

@@ -7,7 +7,7 @@ VCORE_API = 1
 
 @hookimpl
 def vcore_attention_backends() -> list[Component]:
-    return [Component("dense", "vcore.dense:Dense", "Exact attention on PyTorch's fastest kernel")]
+    return [Component("dense", "vcore.dense:Dense", "Exact attention on the fastest kernel for the device")]
 
 
 @hookimpl

@@ -1,4 +1,6 @@
-"""Exact attention on the fastest kernel that PyTorch has for the device."""
+"""Exact attention on the fastest kernel for the device: PyTorch's, or for inference on Hopper our own."""
+
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -6,7 +8,10 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from vcore import hopper
 from vcore.attention import AttentionBackend, Call, Case
+from vcore.hopper import attention as on_hopper
+from vcore.options import Options
 
 __all__ = ["Dense", "dense_attention"]
 
@@ -24,8 +29,16 @@ def _preference(device: torch.device) -> list[SDPBackend]:
     return [*first, efficient, SDPBackend.MATH]
 
 
-def dense_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Unmasked attention on [batch, tokens, heads, head_dim]."""
+def _suits_hopper(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    return dtype in (torch.bfloat16, torch.float16) and head_dim == 128 and hopper.available(device)
+
+
+def dense_attention(q: Tensor, k: Tensor, v: Tensor, kernel: str = "auto") -> Tensor:
+    """Unmasked attention on [batch, tokens, heads, head_dim]. With `kernel="torch"` it is always PyTorch's."""
+    traced = torch.compiler.is_compiling() or (torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)))
+    alike = all((x.shape, x.dtype, x.device) == (q.shape, q.dtype, q.device) for x in (k, v))
+    if kernel == "auto" and not traced and alike and q.numel() and _suits_hopper(q.device, q.dtype, q.shape[-1]):
+        return on_hopper.dense(q, k, v)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     if not q.is_cuda:
         return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
@@ -33,8 +46,24 @@ def dense_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
 
 
+class DenseOptions(Options):
+    kernel: Literal["auto", "torch"] = "auto"
+
+
 class Dense(AttentionBackend):
+    options_type = DenseOptions
+    options: DenseOptions
+
+    def _on_hopper(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+        return self.options.kernel == "auto" and _suits_hopper(device, dtype, head_dim)
+
+    def warm_up(self, heads: int, head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
+        if self._on_hopper(device, dtype, head_dim):
+            on_hopper.dense_kernel(device, dtype, head_dim)
+
     def kernel(self, case: Case) -> str:
+        if not case.needs_grad and self._on_hopper(case.device, case.dtype, case.geometry.head_dim):
+            return "Hopper CUDA"
         if case.device.type != "cuda":
             return f"PyTorch {case.device.type.upper()}"
         frames, height, width = case.geometry.grid
@@ -46,4 +75,4 @@ class Dense(AttentionBackend):
             return next((_KERNELS[kernel][0] for kernel in order[:-1] if _KERNELS[kernel][1](params)), "PyTorch math")
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
-        return dense_attention(q, k, v)
+        return dense_attention(q, k, v, self.options.kernel)

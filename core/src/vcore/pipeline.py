@@ -79,12 +79,10 @@ class Pipeline:
         self._family, self.model = choose_model(self.checkpoint, {**stored.model_options, **(model_options or {})})
         self._defaults = Defaults(self.model, stored, preset)
 
-        self._attention, self._backend = choose_backend(
-            attention or stored.attention or self.model.checkpoint_attention() or "dense",
-            attention_options,
-            self._defaults.preset,
-            stored,
-        )
+        attention = attention or stored.attention or self.model.checkpoint_attention() or "dense"
+        if attention == "dense" and kernels == "torch":
+            attention_options = {"kernel": "torch", **(attention_options or {})}
+        self._attention, self._backend = choose_backend(attention, attention_options, self._defaults.preset, stored)
         self._plan = functools.lru_cache(maxsize=8)(self._backend.plan)
 
         self._teacache = None

@@ -1,5 +1,6 @@
 """Where and in what precision a pipeline runs."""
 
+import functools
 import os
 import shutil
 import sysconfig
@@ -51,6 +52,16 @@ def _choose_device(name: str | torch.device | None) -> torch.device:
     return torch.device(device.type, torch.accelerator.current_device_index() if device.index is None else device.index)
 
 
+@functools.cache
+def _missing_tool() -> str | None:
+    """Looked for once, since attention asks in every layer."""
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler (gcc or clang)"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Triton needs Python's C headers (python3-dev)"
+    return None
+
+
 def triton_obstacle(device: torch.device) -> str | None:
     """Why Triton kernels cannot run on a device, or None if they can."""
     if find_spec("triton") is None:
@@ -61,11 +72,7 @@ def triton_obstacle(device: torch.device) -> str | None:
         return "they need a CUDA device"
     if torch.cuda.get_device_capability(device) < (8, 0):
         return "they need compute capability 8.0 or later"
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return "Triton needs a C compiler (gcc or clang)"
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        return "Triton needs Python's C headers (python3-dev)"
-    return None
+    return _missing_tool()
 
 
 @dataclass(frozen=True)

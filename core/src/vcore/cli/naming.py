@@ -39,6 +39,7 @@ def free_name(folder: Path, request: Request, suffix: str) -> Path:
 def asked_for(pipe: Pipeline, request: Request, weights: str, ignoring: Collection[str]) -> str:
     """All that decides a video, as text. `weights` is the checkpoint's fingerprint."""
     plan = {**pipe.describe(request), "model": weights}
+    plan["attention_options"].pop("kernel", None)
     if request.image:
         plan["image"] = hashlib.sha256(request.image.tobytes()).hexdigest()
     return json.dumps({key: plan[key] for key in plan.keys() - {*_INCIDENTAL, *ignoring}}, sort_keys=True)

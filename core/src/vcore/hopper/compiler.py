@@ -71,13 +71,13 @@ def _run_nvrtc(library: ctypes.CDLL, source: str, name: str) -> bytes:
 
 
 def _with_includes(path: Path) -> str:
-    """Included files, which lie beside the source, are written out so that the cache's key covers them."""
+    """Included files are written out so that the cache's key covers them."""
     lines = [f'#line 1 "{path.name}"']
     for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1):
-        included = re.fullmatch(r'#include "(.+)"', line)
-        lines += (
-            [_with_includes(path.with_name(included[1])), f'#line {number + 1} "{path.name}"'] if included else [line]
-        )
+        if match := re.fullmatch(r'#include "(.+)"', line):
+            included = beside if (beside := path.with_name(match[1])).exists() else Path(__file__).with_name(match[1])
+            line = f'{_with_includes(included)}\n#line {number + 1} "{path.name}"'
+        lines.append(line)
     return "\n".join(lines)
 
 

@@ -21,7 +21,7 @@ def recipe(name: Pass, block: int, dim: int) -> tuple[Path, int, int, dict[str, 
     """A kernel's source, threads, bytes of shared memory and constants."""
     tile, constants = 2 * block * dim, {"BLOCK": block, "DIM": dim}
     if name == "forward":
-        return Path(__file__).with_name("sparse_attention.cu"), 2 * block + 128, 4 * tile + 128, constants
+        return Path(__file__).with_name("sparse_attention.cu"), *hopper.attend_resources(block, dim), constants
     constants["KEYS"] = name == "keys"
     return Path(__file__).with_name("sparse_gradients.cu"), 2 * block, 6 * tile + 16 * block + 128, constants
 
@@ -32,20 +32,12 @@ def _kernel(name: Pass, device: torch.device, dtype: torch.dtype, block: int, di
     return hopper.Kernel(source, device, dtype, threads, shared_bytes, **constants)
 
 
-def _source(x: Tensor, block: int) -> Any:
-    """The kernels' `Source` structure."""
-    (batch, tokens, heads, dim), stride = x.shape, x.stride(1)
-    rows = x.as_strided((1, batch, tokens, heads * dim), (batch * tokens * stride, tokens * stride, stride, 1))
-    packed = bytes(hopper.tensor_map(rows, (1, 1, block, 64))) + struct.pack("Qq", x.data_ptr(), stride // 8)
-    return ctypes.create_string_buffer(packed, 192)
-
-
 def _launch(name: Pass, tiled: Sequence[Tensor], others: Sequence[Any], mask: Tensor, *tiling: Any) -> None:
     (batch, tokens, heads, dim), (starts, blocks, sizes) = tiled[0].shape, tiling
     lists, numbers = key_lists(mask, starts, sizes)
     layout = ctypes.create_string_buffer(struct.pack("QQ6i", blocks.data_ptr(), lists.data_ptr(), tokens, *numbers))
     kernel = _kernel(name, lists.device, tiled[0].dtype, sizes[0], dim)
-    kernel((len(blocks), heads, batch), *(_source(x, sizes[0]) for x in tiled), *others, layout)
+    kernel((len(blocks), heads, batch), *(hopper.token_source(x, sizes[0]) for x in tiled), *others, layout)
 
 
 def forward(inputs: Sequence[Any], out: Tensor, lse: Tensor, scale: float, mask: Tensor, *tiling: Any) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vcore.hopper import by_token
 from vcore.runtime import Runtime
 
 
@@ -16,15 +17,6 @@ def _kernels(on_hopper: bool) -> Any:
     from vcore_block_sparse import hopper_attention, triton_attention
 
     return hopper_attention if on_hopper else triton_attention
-
-
-def _by_token(x: Tensor) -> Tensor:
-    """`x`, copied only if the kernels cannot address it with one aligned stride, as they can a slice of a fused qkv."""
-    (_, tokens, heads, dim), stride = x.shape, x.stride(1)
-    aligned = stride >= heads * dim and stride % 16 == 0 and x.data_ptr() % 16 == 0
-    if aligned and x.stride()[2:] == (dim, 1) and (len(x) == 1 or x.stride(0) == tokens * stride):
-        return x
-    return x.new_empty(x.shape).copy_(x)
 
 
 def _attend_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -47,7 +39,7 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """The output, and the base-2 log of each softmax's sum. There are gradients only without `coarse`."""
     out, lse = _attend_outputs(q)
-    inputs = [*map(_by_token, (q, k, v)), *(None if x is None else x.contiguous() for x in (gate, coarse))]
+    inputs = [*map(by_token, (q, k, v)), *(None if x is None else x.contiguous() for x in (gate, coarse))]
     with _on_device(q):
         _kernels(on_hopper).forward(inputs, out, lse, scale, mask, starts, blocks, sizes)
     return out, lse
@@ -69,7 +61,7 @@ def _attend_backward(
     on_hopper: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     with _on_device(q):
-        inputs, grad = [_by_token(x) for x in (q, k, v)], _by_token(grad.contiguous())
+        inputs, grad = [by_token(x) for x in (q, k, v)], by_token(grad.contiguous())
         return _kernels(on_hopper).backward(inputs, out, lse, grad, scale, mask, starts, blocks, sizes)
 
 
@@ -98,7 +90,7 @@ def pool(x: Tensor, starts: Tensor, tile_of_token: Tensor, mean: bool) -> Tensor
 
     out = _pooled(x, starts)
     with _on_device(x):
-        triton_tiles.pool(_by_token(x), starts, mean, out)
+        triton_tiles.pool(by_token(x), starts, mean, out)
     return out
 
 

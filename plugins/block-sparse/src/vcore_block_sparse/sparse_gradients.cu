@@ -7,7 +7,8 @@
 // In both, P = exp(a x' - lse), dS = P (b y' - delta) and da += dS x. For the keys also db += P y. No two blocks add
 // to one gradient, so the result is repeatable. The accumulators leave no registers for a warpgroup that only loads.
 
-#include "tile_stream.cuh"
+#include "tiles.cuh"
+#include "key_lists.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, 3 - GROUPS)
 sparse_gradients(const __grid_constant__ Source a, const __grid_constant__ Source b, const __grid_constant__ Source x,

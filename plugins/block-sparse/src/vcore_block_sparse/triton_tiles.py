@@ -11,21 +11,19 @@ def _pool(x_ptr, starts_ptr, out_ptr, stride, width, tokens, mean, ROWS: tl.cons
     tile, batch = tl.program_id(1), tl.program_id(2).to(tl.int64)
     start, end = tl.load(starts_ptr + tile), tl.load(starts_ptr + tile + 1)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    total = tl.zeros((COLUMNS,), tl.float32)
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(start, end, ROWS):
         token = first + tl.arange(0, ROWS)[:, None]
         inside = (token < end) & (column < width)[None, :]
-        total += tl.sum(
-            tl.load(x_ptr + (batch * tokens + token) * stride + column[None, :], inside, 0.0).to(tl.float32), 0
-        )
-    total /= tl.where(mean != 0, end - start, 1)
+        sums += tl.load(x_ptr + (batch * tokens + token) * stride + column[None, :], inside, 0.0).to(tl.float32)
+    total = tl.sum(sums, 0) / tl.where(mean != 0, end - start, 1)
     tl.store(out_ptr + (batch * tl.num_programs(1) + tile) * width + column, total, column < width)
 
 
 def pool(x: Tensor, starts: Tensor, mean: bool, out: Tensor) -> None:
     batch, tokens, heads, dim = x.shape
-    grid = triton.cdiv(heads * dim, 128), len(starts) - 1, batch
-    _pool[grid](x, starts, out, x.stride(1), heads * dim, tokens, int(mean), ROWS=64, COLUMNS=128, num_warps=4)
+    grid = triton.cdiv(heads * dim, 256), len(starts) - 1, batch
+    _pool[grid](x, starts, out, x.stride(1), heads * dim, tokens, int(mean), ROWS=16, COLUMNS=256, num_warps=2)
 
 
 @triton.jit(do_not_specialize=["tiles", "count"])

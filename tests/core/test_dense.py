@@ -1,0 +1,22 @@
+import pytest
+import torch
+
+from tests.block_sparse.oracle import masked_attention, random_inputs
+from tests.helpers import error
+from vcore import hopper
+from vcore.dense import dense_attention
+from vcore.hopper import attention
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("tokens", "size"), [(1, 1), (128, 1), (129, 1), (1000, 1), (1000, 30)])
+def test_it_is_as_exact_as_pytorchs_kernel_for_any_length_and_size_of_logits(dtype, tokens, size, monkeypatch):
+    q, k, v = random_inputs(3, (2, tokens, 3, 128), dtype)
+    q, calls, kernel = q * size, [], attention.dense
+    monkeypatch.setattr(attention, "dense", lambda *inputs: calls.append(1) or kernel(*inputs))
+    exact = masked_attention(q.double(), k.double(), v.double(), torch.ones(1, dtype=torch.bool))
+    ours, theirs = (error(dense_attention(q, k, v, choice), exact) for choice in ("auto", "torch"))
+    assert ours <= 2 * theirs + 1e-6
+    assert dense_attention(q.requires_grad_(), k, v).requires_grad
+    assert len(calls) == hopper.available(q.device)

@@ -1,0 +1,27 @@
+"""The CUDA kernels compile, which takes NVRTC but no GPU."""
+
+import pytest
+import torch
+
+from vcore import hopper
+from vcore.hopper import attention, compiler
+from vcore_block_sparse.hopper_attention import recipe
+from vcore_wan import causal_conv
+
+RECIPES = {
+    "dense": (attention.SOURCE, *hopper.attend_resources(128, 128), {"BLOCK": 128, "DIM": 128}),
+    "convolution": (causal_conv.SOURCE, 384, 227 << 10, {"BLOCK": 96, "MAX_FRAMES": 8}),
+    **{name: recipe(name, 64, 128) for name in ("forward", "queries", "keys")},
+}
+
+
+@pytest.mark.skipif(compiler.nvrtc() is None, reason="needs the NVRTC library")
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_kernel_compiles_once_and_is_then_read_from_the_cache(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("VCORE_CACHE_DIR", str(tmp_path))
+    source, threads, shared_bytes, constants = RECIPES[name]
+    arguments = source, torch.bfloat16, {"THREADS": threads, "SHARED_BYTES": shared_bytes, **constants}
+    cubin = hopper.compile_kernel(*arguments)
+    assert cubin.startswith(b"\x7fELF") and source.stem.encode() in cubin
+    monkeypatch.setattr(compiler, "_run_nvrtc", None)
+    assert hopper.compile_kernel(*arguments) == cubin
