@@ -17,6 +17,7 @@ from benchmarks.harness import Bench, Row
 from benchmarks.random_wan import save_fastwan
 from vcore.cli import main
 from vcore.media.metrics import similarity
+from vcore_attn_sta.strategy import Strategy
 from vcore_demo.judge import judge
 from vcore_demo.words import COLOURS, MOTIONS, PLACES, SHAPES
 
@@ -63,6 +64,12 @@ def quality(bench: Bench) -> Iterator[Row]:
     prompts = [f"a {colour} {shape} {MOTIONS[motion][0]} {PLACES[place][0]}" for colour, shape, motion, place in scenes]
     # The demo has 9 x 8 x 12 tokens, which the usual tile would cut in four.
     options = lossy_options(bench.scratch / "demo", prompts[TEST_PROMPTS:], "3,2,2")
+    # Random weights have no local heads for a budget to find, so this option has no figure at full size.
+    careful = bench.scratch / "demo" / "budget.json"
+    main(["sta", "calibrate", *prompts[TEST_PROMPTS:], "--tile=3,2,2", "--error-budget=0.2", "-o", str(careful)])
+    options["STA within an error of 0.2"] = {"attention": "sta", "attention_options": {"strategy": careful}}
+    sparsity = statistics.mean(Strategy.read(careful).sparsity((3, 4, 6)))
+    yield Row("STA within an error of 0.2: sparsity on the demo", "", sparsity)
 
     def clips(**keywords: Any) -> list[Any]:
         pipe = vcore.load("demo", kernels="triton", **keywords)

@@ -17,7 +17,8 @@ def measure(bench: Bench) -> Iterator[Row]:
     def cached() -> dict[object, int]:
         return {path: path.stat().st_mtime_ns for path in cache.rglob("*") if path.suffix in (".cubin", ".so")}
 
-    run("torch", "--num-frames", 1)  # Brings the libraries and the weights into the page cache for all that follow.
+    run("auto", "--num-frames", 1)  # Also brings the libraries and the weights into the page cache for what follows.
+    yield Row("Files compiled for one step of one frame", "", len(cached()), limit=0)
     uncompiled, _ = run("torch")
     cold, memory = run("auto")
     compiled = cached()

@@ -20,8 +20,8 @@ def test_add_norm(dtype, given, width):
     gate, scale, shift = randn(2, 3 if "rows" in given else 1, 3, width).unbind(2)
     inputs = {"update": randn(2, 5, width, dtype=dtype), "gate": gate, "scale": scale[:1], "shift": shift}
     inputs["rows"] = torch.tensor([2, 0, 1, 1, 2], dtype=torch.int32, device=DEVICE)
-    x = randn(2, 5, width, dtype=dtype) + 3
-    assert_fused_matches(AddNorm(width, 1e-6), x, **{name: inputs[name] for name in given.split()})
+    for x in (randn(2, 5, width, dtype=dtype) + 3, randn(2, 5, width)):
+        assert_fused_matches(AddNorm(width, 1e-6), x, dtype=dtype, **{name: inputs[name] for name in given.split()})
 
 
 @pytest.mark.parametrize(("heads", "dim", "with_rope"), [(3, 12, True), (12, 128, True), (5, 64, False)])

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,12 +12,13 @@ import torch
 from vcore import _fp8
 from vcore._execution import explain_memory
 from vcore._registry import describe
-from vcore.attention import AttentionBackend, SelfAttention
+from vcore.attention import AttentionBackend, Geometry, SelfAttention
 from vcore.checkpoint import Checkpoint
 from vcore.errors import VcoreError
 from vcore.layers import fuse, warm_ups
 from vcore.model import Model
 from vcore.parts import DiT, Part, Weights
+from vcore.request import Request
 from vcore.runtime import Runtime, triton_obstacle
 
 log = logging.getLogger("vcore")
@@ -24,6 +26,8 @@ log = logging.getLogger("vcore")
 KERNELS = ("auto", "triton", "torch")
 # A smaller model loads too quickly to hide a first compilation, and gains too little to repay it.
 _LEAST_PARAMETERS_TO_FUSE = 500_000_000
+# What a first compilation may add to a run, when the weights come from memory and so hide little of it.
+COMPILING_SECONDS = 1.5
 
 
 def _dits(parts: Mapping[str, Part]) -> list[tuple[Weights, DiT]]:
@@ -67,6 +71,13 @@ def wants_fusing(kernels: str, parts: Mapping[str, Part], runtime: Runtime) -> b
     return large and runtime.device.type == "cuda" and runtime.dtype != torch.float32
 
 
+def seconds_saved(request: Request, geometry: Geometry) -> float:
+    """Roughly what fused kernels save on a request, at the rates of Wan2.1 1.3B on an H200."""
+    pixels, passes = request.num_frames * request.height * request.width, request.num_inference_steps
+    activations = math.prod(geometry.grid) * geometry.layers * geometry.heads * geometry.head_dim
+    return 4e-8 * pixels + 2e-10 * activations * passes * (2 if request.guided else 1)
+
+
 def load_parts(
     parts: Mapping[str, Part],
     backend: AttentionBackend,
@@ -94,6 +105,9 @@ def load_parts(
         with runtime.current(), torch.no_grad():
             warm_up(runtime.device, dtype)
 
+    if fused and not failure:
+        import triton  # noqa: F401 (its circular imports are not safe on several threads at once)
+
     # Reading files and compiling both release the GIL, so the compiler's time hides behind the disk's.
     with ThreadPoolExecutor(8) as pool, runtime.current(), explain_memory("loading the weights"):
         compiling = []
@@ -105,6 +119,9 @@ def load_parts(
             # A backend that fails here will fail again in its first call, which reports it.
             for shape in {(layer.heads, layer.head_dim) for dit in dits for _, layer in _attention_layers(dit)}:
                 pool.submit(warm, functools.partial(backend.warm_up, *shape), runtime.dtype)
+        for part in parts.values():
+            if not isinstance(part, Weights):  # Their slow imports, too, leave the compiler time.
+                part.check(checkpoint)
         loaded = {name: load(part) for name, part in parts.items()}
     failure = failure or next((describe(error) for job in compiling if (error := job.exception())), None)
     if failure and kernels == "triton":

@@ -56,26 +56,27 @@ def add_norm(
     scale: Tensor | None,
     shift: Tensor | None,
     rows: Tensor | None,
+    dtype: torch.dtype,
     eps: float,
     with_fp8: bool,
 ) -> tuple[Tensor, Tensor]:
     x = x.contiguous()
     batch, tokens, width = x.shape
     total = x if update is None else torch.empty_like(x)
-    out = total if scale is None else torch.empty_like(x)
-    # An absent input is never read, but needs a pointer of the right type to share the compiled kernel.
+    out = x.new_empty(1 if scale is None else x.shape, dtype=dtype)
+    # An absent tensor is never touched, but needs a pointer of the right type to share the compiled kernel.
     absent = x.new_empty((1, 1, 1), dtype=torch.float32)
     tables = [absent if table is None else table for table in (gate, scale, shift)]
     strides = [table.stride(dim) if table.shape[dim] > 1 else 0 for table in tables for dim in (0, 1)]
     block, quantised = triton.next_power_of_2(width), _triton_fp8.outputs_for(x) if with_fp8 else None
     _add_norm[tokens, batch](
-        x, x if update is None else update.contiguous(), *tables, absent.view(torch.int32) if rows is None else rows,
+        x, out if update is None else update.contiguous(), *tables, absent.view(torch.int32) if rows is None else rows,
         total, out, *(quantised or (None, None)), *strides, tokens, eps,
         *(int(given is not None) for given in (update, gate, scale, rows)), width, block, num_warps=_warps(block),
     )  # fmt: skip
     if quantised and scale is not None:
         _triton_fp8.attach(out, quantised)
-    return total, out
+    return total, total if scale is None else out
 
 
 @triton.jit(do_not_specialize=["tokens", "has_rope"])

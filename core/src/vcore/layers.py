@@ -61,12 +61,17 @@ class AddNorm(Fusable):
         scale: Tensor | None = None,
         shift: Tensor | None = None,
         rows: Tensor | None = None,
+        dtype: torch.dtype | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """`x + update * gate`, and `norm(that) * scale + shift`. Without `scale` and `shift`, the sum twice."""
+        """`x + update * gate`, and `norm(that) * scale + shift`. Without `scale` and `shift`, the sum twice.
+
+        The sum has the precision of `x`, which is best kept in float32. The norm has `dtype`, by default the same.
+        """
+        dtype = dtype or x.dtype
         if self.on_kernel:
             from vcore import _triton
 
-            return _triton.add_norm(x, update, gate, scale, shift, rows, self.eps, self.feeds_fp8)
+            return _triton.add_norm(x, update, gate, scale, shift, rows, dtype, self.eps, self.feeds_fp8)
 
         def per_token(table: Tensor) -> Tensor:
             return table if rows is None or table.shape[1] == 1 else table.index_select(1, rows)
@@ -76,13 +81,13 @@ class AddNorm(Fusable):
         if scale is None or shift is None:
             return x, x
         normed = F.layer_norm(x.float(), (self.width,), eps=self.eps)
-        return x, torch.addcmul(per_token(shift), normed, per_token(scale)).to(x.dtype)
+        return x, torch.addcmul(per_token(shift), normed, per_token(scale)).to(dtype)
 
     def warm_up(self, device: torch.device, dtype: torch.dtype) -> None:
         from vcore import _triton
 
-        x = torch.zeros(1, 2, self.width, device=device, dtype=dtype)
-        _triton.add_norm(x, x, None, None, None, None, self.eps, self.feeds_fp8)
+        x = torch.zeros(1, 2, self.width, device=device)
+        _triton.add_norm(x, x.to(dtype), None, None, None, None, dtype, self.eps, self.feeds_fp8)
 
 
 class HeadNorm(Fusable):

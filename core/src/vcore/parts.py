@@ -92,7 +92,7 @@ class Files(Part):
         if not folder.is_dir():
             raise VcoreError(f"{folder} is missing")
         try:
-            self._value = self.read(str(folder))
+            self._value = self.read(str(folder)) if self._value is None else self._value
         except VcoreError:
             raise
         except Exception as error:  # Tokenizers raise plain Exceptions.
@@ -102,6 +102,5 @@ class Files(Part):
             raise VcoreError(f"cannot read {folder}: {type(error).__name__}: {error}") from error
 
     def load(self, checkpoint: Checkpoint, runtime: Runtime) -> Any:
-        if self._value is None:
-            self.check(checkpoint)
+        self.check(checkpoint)
         return self._value

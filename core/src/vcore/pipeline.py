@@ -18,7 +18,7 @@ from vcore._selection import check_keywords, choose_backend, choose_model, choos
 from vcore.attention import AttentionBackend, Case, Shortcut
 from vcore.checkpoint import Checkpoint
 from vcore.errors import Problem, VcoreError, suggest
-from vcore.parts import Part
+from vcore.parts import Part, Weights
 from vcore.request import Request
 from vcore.runtime import Runtime, triton_obstacle
 from vcore.stage import FRAMES, LATENTS, Progress, Stage, check_wiring
@@ -102,7 +102,7 @@ class Pipeline:
 
         self._unloaded: Mapping[str, Part] | None = None
         self._loaded: dict[str, Any] | None = None
-        self._fused = False
+        self._fused = self._fetched = False
 
     def request(self, prompt: str, **settings: Any) -> Request:
         """Apply the defaults and every check that needs no weights. Takes the keywords of `generate`."""
@@ -147,14 +147,19 @@ class Pipeline:
 
     def check_files(self) -> None:
         """Fetch the files if they are on a hub, and check every tensor's name and shape, without loading any."""
-        if self._loaded is not None:
-            return
+        if self._loaded is None:
+            self._check_parts(Part)
+
+    def _check_parts(self, kind: type) -> None:
         parts = self._parts()
-        self.checkpoint.fetch([pattern for part in parts.values() for pattern in part.files(self.checkpoint)])
+        if not self._fetched:
+            self.checkpoint.fetch([pattern for part in parts.values() for pattern in part.files(self.checkpoint)])
+            self._fetched = True
         _loading.drop_absent_weights(parts, self._backend, self.checkpoint)
         try:
             for part in parts.values():
-                part.check(self.checkpoint)
+                if isinstance(part, kind):
+                    part.check(self.checkpoint)
         except VcoreError as error:
             trained_for = self.model.checkpoint_attention()
             if trained_for in (None, self._attention):
@@ -164,7 +169,7 @@ class Pipeline:
     def load_weights(self) -> Self:
         if self._loaded is None:
             try:
-                self.check_files()
+                self._check_parts(Weights)
                 self._loaded, self._fused = _loading.load_parts(
                     self._parts(), self._backend, self.checkpoint, self.runtime, self._kernels, bool(self._quantize)
                 )

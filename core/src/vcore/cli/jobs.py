@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import pydantic
 
+from vcore._loading import COMPILING_SECONDS, seconds_saved
 from vcore.cli import naming
 from vcore.cli.progress import showing_progress
 from vcore.cli.prompts import Row
@@ -50,6 +51,7 @@ class Job:
     where: str
     settings: Mapping[str, Any]
     path: Path
+    seconds_saved: float
     finished: bool = False
 
 
@@ -71,7 +73,7 @@ def _one_job(pipe: Pipeline, settings: Mapping[str, Any], options: RunOptions) -
     elif options.format and path.suffix.lower() != f".{options.format}":
         raise VcoreError(f"--format {options.format} disagrees with the name {path}")
     check_output(path, request.num_frames, request.fps, options.overwrite)
-    return Job("", {**settings, "seed": request.seed}, path)
+    return Job("", {**settings, "seed": request.seed}, path, seconds_saved(request, pipe.model.geometry(request)))
 
 
 def _row_jobs(pipe: Pipeline, rows: list[Row], settings: Mapping[str, Any], options: RunOptions) -> list[Job]:
@@ -86,7 +88,8 @@ def _row_jobs(pipe: Pipeline, rows: list[Row], settings: Mapping[str, Any], opti
         if not finished:
             with _about(row.where):
                 check_output(path, request.num_frames, request.fps, options.overwrite)
-        jobs.append(Job(row.where, {**own, "seed": request.seed}, path, finished))
+        saved = seconds_saved(request, pipe.model.geometry(request))
+        jobs.append(Job(row.where, {**own, "seed": request.seed}, path, saved, finished))
     return jobs
 
 
@@ -120,6 +123,10 @@ def run_jobs(values: Mapping[str, Any]) -> None:
         jobs = _row_jobs(pipe, prompt_rows(options.prompts, pipe, settings), settings, options)
     else:
         jobs = [_one_job(pipe, settings, options)]
+    # Decided by the work alone and not by what is cached, so that a command always makes the same video.
+    brief = sum(job.seconds_saved for job in jobs) < COMPILING_SECONDS
+    if brief and pipe.runtime.device.type == "cuda" and values.get("kernels") in (None, "auto"):
+        pipe, _ = make_pipeline({**values, "kernels": "torch"}, RunOptions.model_fields)
     if pipe.checkpoint.notice:
         say(pipe.checkpoint.notice)
     if options.dry_run:
@@ -129,7 +136,8 @@ def run_jobs(values: Mapping[str, Any]) -> None:
     if len(waiting) < len(jobs):
         say(f"skipping {len(jobs) - len(waiting)} of {len(jobs)} rows, which are finished")
     if waiting:
-        pipe.check_files()  # Outside the progress display, since a download draws its own.
+        if pipe.checkpoint.hub_id:
+            pipe.check_files()  # Outside the progress display, since a download draws its own.
         with showing_progress("load"):
             pipe.load_weights()
     for job in waiting:

@@ -55,5 +55,5 @@ def _top(scores_ptr, mask_ptr, tiles, count, TILES: tl.constexpr):
 def top(scores: Tensor, count: int) -> Tensor:
     mask, tiles = torch.empty_like(scores, dtype=torch.uint8), scores.shape[-1]
     padded = max(triton.next_power_of_2(tiles), 128)
-    _top[(scores.numel() // tiles,)](scores, mask, tiles, count, padded, num_warps=min(max(padded // 512, 1), 16))
+    _top[(scores.numel() // tiles,)](scores, mask, tiles, count, padded, num_warps=max(padded // 2048, 1))
     return mask.view(torch.bool)

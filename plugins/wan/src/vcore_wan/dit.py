@@ -103,13 +103,14 @@ class Block(nn.Module):
     def forward(
         self, x: Tensor, time: Tensor, rows: Tensor | None, rope: Tensor, context: Context, attention: Attention
     ) -> Tensor:
-        """`x` is [batch, tokens, width]. `time` is [batch, timesteps, 6, width]; `rows` picks a token's timestep."""
+        """`x` is float32 [batch, tokens, width]. `time` is [batch, timesteps, 6, width], and `rows` a token's there."""
+        add_norm = functools.partial(self.add_norm, rows=rows, dtype=context.text.dtype)
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.modulation + time).unbind(2)
         affine = self.cross_norm.weight.view(1, 1, -1), self.cross_norm.bias.view(1, 1, -1)
-        x, h = self.add_norm(x, None, None, 1 + scale, shift, rows)
-        x, h = self.add_norm(x, self.self_attention(h, rope, attention), gate, *affine, rows)
-        x, h = self.add_norm(x, self.cross_attention(h, context), None, 1 + ffn_scale, ffn_shift, rows)
-        return self.add_norm(x, self.ffn(h), ffn_gate, None, None, rows)[0]
+        x, h = add_norm(x, None, None, 1 + scale, shift)
+        x, h = add_norm(x, self.self_attention(h, rope, attention), gate, *affine)
+        x, h = add_norm(x, self.cross_attention(h, context), None, 1 + ffn_scale, ffn_shift)
+        return add_norm(x, self.ffn(h), ffn_gate)[0]
 
 
 class ImageEmbedding(nn.Module):
@@ -156,7 +157,8 @@ class WanDiT(DiT):
         # Patches do not overlap, so the convolution is a matrix product.
         patches = latents.reshape(batch, -1, frames, height, ph, width, pw).permute(0, 2, 3, 5, 1, 4, 6)
         patches = attention.enter(patches.flatten(4).flatten(1, 3).to(self.patch.weight.dtype))
-        x = F.linear(patches, self.patch.weight.flatten(1), self.patch.bias)
+        # In 16 bits, rounding the three sums of each block would be the largest error of all.
+        x = F.linear(patches, self.patch.weight.flatten(1), self.patch.bias).float()
         rope = attention.enter(rope_table(geometry.grid, geometry.first_frame, config.attention_head_dim, x.device), 0)
         rows = None
         if timesteps.ndim == 2:
@@ -173,6 +175,6 @@ class WanDiT(DiT):
 
         x = attention.through(blocks, x, {"time_projection": modulation, "time_embedding": time})
         shift, scale = (self.modulation + time[:, :, None]).unbind(2)
-        x = attention.leave(self.head(self.add_norm(x, None, None, 1 + scale, shift, rows)[1]))
+        x = attention.leave(self.head(self.add_norm(x, None, None, 1 + scale, shift, rows, patches.dtype)[1]))
         x = x.view(batch, frames, height, width, ph, pw, -1).permute(0, 6, 1, 2, 4, 3, 5)
         return x.reshape(batch, -1, frames, height * ph, width * pw)
