@@ -75,6 +75,17 @@ def test_a_strategy_that_does_not_fit_is_refused_before_weights_load(tiny, tmp_p
         pipe.request("a", **REQUEST)
 
 
+def test_rows_are_made_again_when_the_strategy_has_changed(cli, tiny):
+    Path("p.txt").write_text("a ball")
+    flags = [f"--{name}={value}" for name, value in REQUEST.items()]
+    flags += ["-m", tiny(), "--attention=sta", "--set=attention.strategy=s.json", "--set=attention.tile=2,2,2"]
+    said = []
+    for window in ([1, 1, 1], [1, 1, 1], [1, 3, 1]):
+        upstream_file(Path("s.json"), 3, 2, 3, lambda *_, window=window: window)
+        said.append(cli("run", "--prompts", "p.txt", *flags)[2])
+    assert ["skipping" in text for text in said] == [False, True, False] and "does not show its canvas" in said[0]
+
+
 @pytest.mark.reference
 def test_upstreams_hunyuan_strategy():
     strategy = Strategy.read(Path(os.environ["VCORE_REFERENCE_DIR"], "mask_strategy_hunyuan.json.gz"))

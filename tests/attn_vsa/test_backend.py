@@ -47,7 +47,7 @@ def test_a_gated_checkpoint_needs_no_flags_and_matches_diffusers_dit_with_the_de
 
 
 def test_a_gated_checkpoint_under_another_backend_says_what_it_is_for(fastwan):
-    with pytest.raises(VcoreError, match=r"(?s)to_gate_compress.*holds weights for the attention vsa"):
+    with pytest.raises(VcoreError, match=r"(?s)is for the attention vsa, not dense.*to_gate_compress"):
         vcore.load(fastwan[0], attention="dense")
 
 

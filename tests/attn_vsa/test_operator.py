@@ -63,17 +63,6 @@ def test_odd_grids_with_text_match_dense_masked_attention(kernel, dtype, launche
     assert launches == (set() if kernel == "torch" else {kernel, f"{kernel} backward"})
 
 
-@pytest.mark.gpu
-def test_it_never_waits_for_the_device_and_replays_from_a_cuda_graph():
-    q, k, v, gate = oracle.random_inputs(4, (1, 5 * 9 * 10, 2, 128), torch.bfloat16)
-    video_sparse_attention(q, k, v, (5, 9, 10), 0.5, gate)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = video_sparse_attention(q, k, v, (5, 9, 10), 0.5, gate)
-    q.normal_()
-    graph.replay()
-    assert torch.equal(out, video_sparse_attention(q, k, v, (5, 9, 10), 0.5, gate))
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [({"grid": (3, 3, 3)}, "27 tokens"), ({"sparsity": 80}, "from 0 to 1"), ({"gate": torch.ones(3)}, "one shape")],

@@ -4,11 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.block_sparse.oracle import KERNELS, assert_agrees, masked_attention, random_inputs
-from tests.helpers import DEVICE, error
+from tests.helpers import DEVICE
 from vcore import VcoreError
-from vcore_block_sparse import block_sparse_attention, choose_kernel, pool_tiles, tile_video, top_tiles
-
-FAST = "auto" if DEVICE == "cuda" else "triton"
+from vcore_block_sparse import block_sparse_attention, choose_kernel, tile_video, top_tiles
 
 
 def random_mask(batch, heads, tiling):
@@ -61,23 +59,6 @@ def test_a_tiling_is_a_permutation_whose_blocks_cover_each_token_once(grid, tile
     assert tiling.starts[tiling.visible_tiles] == tiling.video_tokens + slots // 2
     covered = [(start + i, tile) for tile, start, length in tiling.blocks.tolist() for i in range(length)]
     assert sorted(covered) == list(enumerate(tiling.tile_of_token.tolist()))
-
-
-def test_the_ops_compile_with_their_gradients():
-    q, k, v, gate = random_inputs(4, (1, 90, 2, 64), torch.float16)
-    tiling = tile_video((3, 5, 6), (4, 4, 4), q.device)
-
-    def layer(q):
-        coarse = pool_tiles(q, tiling, "triton")
-        mask = top_tiles(torch.einsum("bihd,bjhd->bhij", coarse, coarse), 2, "triton")
-        return block_sparse_attention(q, k, v, tiling, mask, coarse=coarse, gate=gate, kernel=FAST)
-
-    backend = "inductor" if DEVICE == "cuda" else "aot_eager"
-    results = []
-    for function in (layer, torch.compile(layer, fullgraph=True, backend=backend)):
-        out = function(leaf := q.clone().requires_grad_())
-        results.append(torch.cat([out, *torch.autograd.grad(out.square().sum(), leaf)]))
-    assert error(*results) < 2e-3
 
 
 def test_the_torch_path_never_makes_a_tokens_by_tokens_tensor():

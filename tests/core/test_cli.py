@@ -193,8 +193,8 @@ def test_compare(run, cli):
 
 
 def test_doctor_tries_the_kernels_and_reports_a_broken_plugin(cli, install):
-    code, out, _ = cli("doctor")
-    assert code == 0, out
+    code, out, err = cli("doctor")
+    assert (code, err) == (0, ""), out
     assert re.search(r"(?s)torch +2\..*attention dense +works.*fused layers +.*H.264 encoding +works", out)
     install("broken", "import absent")
     code, out, _ = cli("doctor")

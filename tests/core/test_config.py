@@ -16,7 +16,7 @@ def read(tmp_path_factory):
 
     def read(text, **flags):
         file.write_text(text, "utf-8")
-        return gather(file, flags, [])
+        return gather([file], flags, [])
 
     return read
 
@@ -29,6 +29,13 @@ def test_yaml_values_stay_as_they_were_typed(read):
 def test_a_hash_that_cuts_a_prompt_gets_a_warning(read, caplog):
     assert read("prompt: a ball  # the first\n") == {"prompt": "a ball"} and not caplog.text
     assert read("prompt: the #1 ball\n") == {"prompt": "the"} and "in quotes" in caplog.text
+
+
+def test_a_later_config_adds_to_an_earlier_one_and_names_files_beside_itself(tmp_path):
+    (tmp_path / "a.yaml").write_text("steps: 6\nseed: 1\nattention:\n  strategy: b.json\n")
+    (tmp_path / "b.json").write_text('{"seed": 2, "steps": null}')
+    values = gather([tmp_path / "a.yaml", tmp_path / "b.json"], {}, [])
+    assert values == {"num_inference_steps": "6", "seed": 2, "attention_options": {"strategy": f"{tmp_path}/b.json"}}
 
 
 def test_a_prompt_on_the_command_line_replaces_the_configs(read):

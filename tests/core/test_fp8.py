@@ -56,9 +56,9 @@ def test_a_norm_hands_its_quantised_result_to_the_next_layer_unless_it_was_chang
 
 
 @needs_fp8
-@pytest.mark.parametrize("kernels", ["torch", "triton"])
-def test_the_demo_survives_it(kernels):
-    pipe = vcore.load(quantize="fp8", kernels=kernels)
+@pytest.mark.parametrize(("kernels", "dtype"), [("torch", "bfloat16"), ("triton", "bfloat16"), ("triton", "float16")])
+def test_the_demo_survives_it(kernels, dtype):
+    pipe = vcore.load(quantize="fp8", kernels=kernels, dtype=dtype)
     assert pipe.part("dit").blocks[0].qkv.weight.dtype == torch.float8_e4m3fn
     frames = pipe.generate("a red ball bouncing in the snow", seed=0).frames
     assert list(judge(frames).values()) == ["red", "bouncing", "snow"]

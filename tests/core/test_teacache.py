@@ -47,13 +47,15 @@ def test_a_falling_polynomial_is_not_trusted_past_its_last_root():
     assert [Schedule(options, 50).must_run(10, change) for change in (0.01, 0.5)] == [False, True]
 
 
-def test_each_branch_and_expert_has_its_own_state(tiny, passes):
+def test_each_branch_and_expert_has_its_own_state(tiny, passes, caplog):
     def latents(**keywords):
         passes.clear()
         return vcore.load(tiny("t2v-experts"), device="cpu", **keywords).denoise("a red ball", **STEPS)
 
     exact = latents()
     assert torch.equal(latents(teacache={"coefficients": [1], "threshold": 0}), exact)
+    vcore.load(tiny(), teacache={"coefficients": [1], "threshold": 0}).denoise("a", **SMALL)
+    assert "skipped no step" in caplog.text
     assert error(latents(teacache={"coefficients": [0], "threshold": 1}), exact) > 1e-4
     first, handover, last = sorted({step for step, _ in passes})
     assert (first, last) == (0, 7)

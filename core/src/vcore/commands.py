@@ -29,14 +29,16 @@ class Flags:
     NumFrames = Annotated[int | None, flag(help="The clip's length.")]
     Steps = Annotated[int | None, flag("--steps", "--num-inference-steps", help="Denoising steps.")]
     GuidanceScale = Annotated[float | None, flag(help="Classifier-free guidance; 1 for none.")]
+    FlowShift = Annotated[float | None, flag(help="Higher spends more steps at high noise.")]
+    Preset = Annotated[str | None, flag(metavar="NAME", help="Which published defaults to use.")]
     Device = Annotated[str | None, flag(help="cpu, cuda or cuda:N.")]
     Dtype = Annotated[str | None, flag(help="bfloat16, float16 or float32.")]
     Assignments = Annotated[list[str] | None, flag("--set", metavar="NAME=VALUE", help="Any setting of `vcore run`.")]
-    Config = Annotated[Path | None, flag(metavar="FILE", help="Settings in YAML, JSON or TOML; flags win.")]
+    Config = Annotated[list[Path] | None, flag(metavar="FILE", help="Settings in YAML, JSON or TOML; flags win.")]
     Overwrite = Annotated[bool, flag("--overwrite", help="Replace existing files.")]
 
 
-_SETTINGS = "prompts model image seed height width num_frames steps guidance_scale device dtype"
+_SETTINGS = "prompts model image seed height width num_frames steps guidance_scale flow_shift preset device dtype"
 
 
 def group(summary: str, *commands: Callable[..., None]) -> typer.Typer:
@@ -55,7 +57,7 @@ def prepare(given: Mapping[str, Any], **fixed: Any) -> tuple["Pipeline", list["R
     `fixed` holds the pipeline's keywords that the command itself decides. Seeds default to 0, so that a rerun is alike.
     """
     flags = {name: given.get(name) for name in _SETTINGS.split()}
-    values = gather(given.get("config"), flags, given.get("assignments") or ())
+    values = gather(given.get("config") or (), flags, given.get("assignments") or ())
     file, prompt = values.pop("prompts", None), values.pop("prompt", None)
     words = given.get("words") or ([prompt] if prompt and not file else [])
     if not words and not file:

@@ -164,7 +164,9 @@ class Pipeline:
             trained_for = self.model.checkpoint_attention()
             if trained_for in (None, self._attention):
                 raise
-            raise VcoreError(f"{error}\nThis checkpoint holds weights for the attention {trained_for}") from None
+            raise VcoreError(
+                f"this checkpoint is for the attention {trained_for}, not {self._attention}: {error}"
+            ) from None
 
     def load_weights(self) -> Self:
         if self._loaded is None:

@@ -1,6 +1,7 @@
 """TeaCache (arXiv 2411.19108): skip a DiT's blocks while a cheap signal says that they would add much the same."""
 
 import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,8 @@ from vcore.errors import VcoreError, suggest
 from vcore.options import Options
 
 __all__ = ["TeaCacheOptions"]
+
+log = logging.getLogger("vcore")
 
 
 class TeaCacheOptions(Options):
@@ -86,6 +89,7 @@ class TeaCache:
     def __init__(self, options: TeaCacheOptions, steps: int) -> None:
         self._schedule = Schedule(options, steps)
         self._signal: Tensor | None = None
+        self._passes = 0
 
     def __call__(
         self, blocks: Callable[[Tensor], Tensor], x: Tensor, signals: Mapping[str, Tensor], step: int
@@ -93,6 +97,9 @@ class TeaCache:
         previous, self._signal = self._signal, signals[self._schedule.options.signal]
         if not self._schedule.must_run(step, None if previous is None else relative_change(self._signal, previous)):
             return x + self._residual
+        self._passes += 1
+        if self._passes == self._schedule.steps:
+            log.warning("TeaCache skipped no step. It needs more steps or a higher teacache.threshold")
         out = blocks(x)
         self._residual: Tensor = out - x
         return out

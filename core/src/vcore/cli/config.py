@@ -1,4 +1,4 @@
-"""Gathers `vcore run`'s settings from a config file, flags and --set, which override one another in that order."""
+"""Gathers `vcore run`'s settings from config files, flags and --set, which override one another in that order."""
 
 import json
 import os
@@ -84,7 +84,17 @@ def _parse(path: Path) -> Any:
         raise VcoreError(f"{path} is not valid TOML: {error}") from None
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _beside(folder: Path, key: str, value: Any) -> Any:
+    """An input file that lies beside the config, by its full name. Any other value as it is."""
+    if isinstance(value, dict):
+        return {inner: _beside(folder, f"{key}.{inner}", item) for inner, item in value.items()}
+    name = setting_name(key)
+    names_file = name in ("image", "prompts") or (name.startswith("attention") and "." in name)
+    found = names_file and isinstance(value, str) and os.path.isfile(folder / user_path(value))  # noqa: PTH113
+    return str(folder / user_path(value)) if found else value
+
+
+def _merge(values: dict[str, Any], path: Path) -> None:
     if not isinstance(stored := _parse(path), dict):
         raise VcoreError(f"{path} must hold `name: value` pairs")
     if str(version := stored.pop("version", VERSION)) != str(VERSION):
@@ -93,18 +103,16 @@ def _read(path: Path) -> dict[str, Any]:
     if twice := sorted({name for name in names if names.count(name) > 1}):
         raise VcoreError(f"{path} gives {listing(twice)} twice, under different names")
     # A name without a value sets nothing, but is kept so that a misspelt one is noticed.
-    values: dict[str, Any] = dict.fromkeys(name for name in names if "." not in name)
+    values |= {name: values.get(name) for name in names if "." not in name}
     for key, value in stored.items():
-        assign(values, key, value)
-    for name in ("image", "prompts"):
-        if isinstance(file := values.get(name), str) and os.path.lexists(beside := path.parent / user_path(file)):
-            values[name] = str(beside)
-    return values
+        assign(values, key, _beside(path.parent, key, value))
 
 
-def gather(config: Path | None, flags: Mapping[str, Any], assignments: Iterable[str]) -> dict[str, Any]:
+def gather(configs: Iterable[Path], flags: Mapping[str, Any], assignments: Iterable[str]) -> dict[str, Any]:
     """A value of None is one that was left blank."""
-    values = _read(user_path(config)) if config else {}
+    values: dict[str, Any] = {}
+    for config in configs:
+        _merge(values, user_path(config))
     if flags.get("prompt") is not None or flags.get("prompts") is not None:
         values = {name: value for name, value in values.items() if name not in ("prompt", "prompts")}
     for key, value in flags.items():

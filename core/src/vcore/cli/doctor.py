@@ -35,14 +35,14 @@ def _attention(name: str, runtime: "Runtime") -> str:
     from vcore.attention import Attention, Case, Geometry, SelfAttention
 
     backend = make("attention backend", name, None)
-    case = Case(Geometry((4, 8, 8), layers=1, heads=2, head_dim=128), runtime.device, runtime.dtype)
+    case = Case(Geometry((1, 4, 64), layers=1, heads=2, head_dim=128), runtime.device, runtime.dtype, steps=10)
     if why := backend.unsupported(case):
         return f"unavailable: {why}"
     layer = SelfAttention(0, 2, 128)
     layer.weights = backend.layer_weights(2, 128)
     q, k, v = torch.randn(3, 1, 256, 2, 128).to(runtime.device, runtime.dtype)
     with torch.no_grad(), runtime.current():
-        out = layer.to(runtime.device, runtime.dtype)(q, k, v, v.flatten(2), Attention(backend, backend.plan(case)))
+        out = layer.to(runtime.device, runtime.dtype)(q, k, v, v.flatten(2), Attention(backend, backend.plan(case), 9))
     if not out.isfinite().all():
         raise VcoreError("its output is not finite")
     return f"works, on {backend.kernel(case)}"

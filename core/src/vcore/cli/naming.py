@@ -1,11 +1,13 @@
 """Names output files after their prompts."""
 
+import functools
 import hashlib
 import itertools
 import json
 import os
 import re
 import unicodedata
+import weakref
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
@@ -36,10 +38,18 @@ def free_name(folder: Path, request: Request, suffix: str) -> Path:
     return next(path for path in names if not os.path.lexists(path))
 
 
+@functools.lru_cache(maxsize=8)
+def _contents(file: Path, pipe: weakref.ref[Pipeline]) -> str:
+    """Read once for a pipeline, not once a row."""
+    return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else str(file)
+
+
 def asked_for(pipe: Pipeline, request: Request, weights: str, ignoring: Collection[str]) -> str:
     """All that decides a video, as text. `weights` is the checkpoint's fingerprint."""
     plan = {**pipe.describe(request), "model": weights}
     plan["attention_options"].pop("kernel", None)
+    files = {name: value for name, value in pipe._backend.options if isinstance(value, Path)}
+    plan["attention_options"] |= {name: _contents(user_path(file), weakref.ref(pipe)) for name, file in files.items()}
     if request.image:
         plan["image"] = hashlib.sha256(request.image.tobytes()).hexdigest()
     return json.dumps({key: plan[key] for key in plan.keys() - {*_INCIDENTAL, *ignoring}}, sort_keys=True)

@@ -45,7 +45,9 @@ def run(
     assignments: Annotated[
         list[str] | None, flag("--set", metavar="NAME=VALUE", help="Any setting, such as model.vae_dtype=float32.")
     ] = None,
-    config: Annotated[Path | None, flag(metavar="FILE", help="Settings in YAML, JSON or TOML; flags win.")] = None,
+    config: Annotated[
+        list[Path] | None, flag(metavar="FILE", help="Settings in YAML, JSON or TOML; flags win.")
+    ] = None,
     format: Annotated[str | None, flag(help="mp4, gif or png, for files that vcore names.")] = None,
     overwrite: Annotated[bool | None, flag("--overwrite", help="Replace existing files.")] = None,
     dry_run: Annotated[bool | None, flag("--dry-run", help="Check everything and print the plan.")] = None,
@@ -59,7 +61,7 @@ def run(
     if words and words[0].lower().endswith((".txt", ".csv", ".tsv", ".json", ".jsonl")) and os.path.lexists(words[0]):
         raise VcoreError(f"{words[0]} is a file. To read prompts from it, use --prompts")
     values = gather(
-        config, {**flags, "prompt": words[0] if words else prompt, "stages": stages or None}, assignments or ()
+        config or (), {**flags, "prompt": words[0] if words else prompt, "stages": stages or None}, assignments or ()
     )
     if values.get("prompt") and values.get("prompts"):
         raise VcoreError("give a prompt or --prompts, not both")

@@ -24,6 +24,8 @@ def fit(
     num_frames: Flags.NumFrames = None,
     steps: Flags.Steps = None,
     guidance_scale: Flags.GuidanceScale = None,
+    flow_shift: Flags.FlowShift = None,
+    preset: Flags.Preset = None,
     device: Flags.Device = None,
     dtype: Flags.Dtype = None,
     assignments: Flags.Assignments = None,

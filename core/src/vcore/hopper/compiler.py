@@ -103,8 +103,10 @@ def compile_kernel(path: Path, dtype: torch.dtype, constants: Mapping[str, int])
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vcore")
     cached = Path(os.environ.get("VCORE_CACHE_DIR") or home, f"{path.stem}-{key}.cubin")
     with contextlib.suppress(OSError):
-        return cached.read_bytes()
+        # The file ends in a checksum, because the driver may crash on a damaged one.
+        if hashlib.sha256((stored := cached.read_bytes())[:-32]).digest() == stored[-32:]:
+            return stored[:-32]
     cubin = _run_nvrtc(library, source, path.name)
     with contextlib.suppress(VcoreError), atomic_write(cached, overwrite=True) as partial:
-        partial.write_bytes(cubin)
+        partial.write_bytes(cubin + hashlib.sha256(cubin).digest())
     return cubin

@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+from collections.abc import Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self, cast
@@ -12,11 +13,11 @@ import torch
 from torch import Tensor
 
 from vcore.attention import AttentionBackend, Call, Case, Plan
-from vcore.dense import dense_attention
+from vcore.dense import Dense, DenseOptions
 from vcore.errors import VcoreError
 from vcore.files import user_path
 from vcore.options import Options
-from vcore_attn_sta.attention import TILE, Window, attend_in_tile_order, spans, window_mask
+from vcore_attn_sta.attention import TILE, Window, attend_in_tile_order, spans
 from vcore_attn_sta.strategy import Strategy
 from vcore_block_sparse import KernelChoice, Tiling, kernel_name, obstacle, tile_video
 
@@ -26,7 +27,10 @@ DEFAULT_WINDOW = (3, 5, 5)
 
 
 def _split(value: Any) -> Any:
-    return re.split(r"\s*[,x]\s*", value.strip(" ()[]")) if isinstance(value, str) else value
+    sizes = re.split(r"\s*[,x]\s*", value.strip(" ()[]")) if isinstance(value, str) else value
+    if not isinstance(sizes, Sized) or len(sizes) != 3:
+        raise ValueError("takes time, height and width, as in 3,5,5")
+    return sizes
 
 
 _Size = pydantic.PositiveInt
@@ -73,6 +77,7 @@ class STA(AttentionBackend):
         if tile and own_tile and tile != own_tile:
             raise VcoreError(f"{path} is for the tile {own_tile}, not {tile}")
         self.tile: Window = own_tile or tile or TILE
+        self._dense = Dense(DenseOptions(kernel="auto" if self.options.kernel in ("auto", "hopper") else "torch"))
 
     def unsupported(self, case: Case) -> str | None:
         if self._strategy and (why := self._strategy.misfit(case, self.tile)):
@@ -91,13 +96,12 @@ class STA(AttentionBackend):
     def plan(self, case: Case) -> STAPlan:
         tiling = tile_video(case.geometry.grid, self.tile, case.device, case.geometry.text_length)
         strategy = self._strategy or self._uniform(case, tiling.tile_grid)
-        for window in strategy.distinct():  # Made now, so that no call has to copy one to the device.
-            window_mask(window, tiling.tile_grid, tiling.visible_tiles, tiling.tiles, case.device)
         if not any(strategy.sparsity(tiling.tile_grid)):
             log.warning(f"STA saves nothing here: at every step its windows cover all {tiling.tile_grid} tiles")
         return STAPlan(case, tiling.order[: tiling.video_tokens], tiling, strategy)
 
     def warm_up(self, heads: int, head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
+        self._dense.warm_up(heads, head_dim, device, dtype)
         x = torch.zeros(1, math.prod(self.tile), 1, head_dim, device=device, dtype=dtype)
         attend_in_tile_order(x, x, x, tile_video(self.tile, self.tile, device), [(1, 1, 1)], None, self.options.kernel)
 
@@ -106,5 +110,5 @@ class STA(AttentionBackend):
         whole = plan.tiling.tile_grid
         windows = plan.strategy.windows[call.step][call.layer][call.head_offset : call.head_offset + q.shape[2]]
         if all(spans(window, whole) == whole for window in set(windows)):
-            return dense_attention(q, k, v)
+            return self._dense.attend(q, k, v, call)
         return attend_in_tile_order(q, k, v, plan.tiling, windows, None, self.options.kernel)

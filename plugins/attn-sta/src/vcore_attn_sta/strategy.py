@@ -6,6 +6,7 @@ that object under "windows", beside "version", "grid" and "tile". Either may be 
 
 import itertools
 import json
+import logging
 import math
 import re
 from dataclasses import dataclass
@@ -15,7 +16,10 @@ from typing import Self
 from vcore.attention import Case
 from vcore.errors import VcoreError
 from vcore.files import atomic_write, read_json
-from vcore_attn_sta.attention import Window, check_window, spans, tile_grid_of
+from vcore_attn_sta.attention import Window, spans, tile_grid_of
+from vcore_block_sparse import three_sizes
+
+log = logging.getLogger("vcore")
 
 VERSION = 1
 _KEY = re.compile(r"([0-9]{1,6})_([0-9]{1,6})_([0-9]{1,6})")
@@ -40,7 +44,7 @@ class Strategy:
                 return cls(_table(entries))
             if entries["version"] != VERSION:
                 raise VcoreError(f"this vcore reads version {VERSION}, not {entries['version']!r:.20}")
-            grid, tile = (check_window(entries.get(name), name) for name in ("grid", "tile"))
+            grid, tile = (three_sizes(entries.get(name), name) for name in ("grid", "tile"))
             return cls(_table(entries.get("windows")), grid, tile)
         except VcoreError as error:
             raise VcoreError(f"{path} is not an STA strategy: {error}") from None
@@ -84,8 +88,14 @@ class Strategy:
         tile_grid, windows = tile_grid_of(geometry.grid, tile), self.distinct()
         largest = tuple(map(max, zip(*windows, strict=True)))
         starts_dense = len(windows) > 1 and self.distinct(slice(1)) == {largest}
-        if largest != tile_grid and (starts_dense or any(a > b | 1 for a, b in zip(largest, tile_grid, strict=True))):
-            return f"has windows for a canvas of {_times(largest)} tiles, and this video has {_times(tile_grid)}"
+        if largest == tile_grid:
+            return None
+        if starts_dense or any(a > b | 1 for a, b in zip(largest, tile_grid, strict=True)):
+            return (
+                f"has windows for a canvas of {_times(largest)} tiles, and this video has {_times(tile_grid)}. "
+                'If it is meant for this one, say so in it under "grid"'
+            )
+        log.warning(f"the STA strategy does not show its canvas, and is taken to be for {_times(tile_grid)} tiles")
         return None
 
 
@@ -98,7 +108,7 @@ def _table(entries: object) -> list[list[tuple[Window, ...]]]:
             raise VcoreError(f"the key {key!r:.60} is not of the form step_layer_head")
         if (place := tuple(map(int, match.groups()))) in found:
             raise VcoreError(f"the key {key!r} repeats another")
-        found[place] = check_window(window, f"the window of {key}")
+        found[place] = three_sizes(window, f"the window of {key}")
     steps, layers, heads = (range(max(numbers) + 1) for numbers in zip(*found, strict=True))
     for place in itertools.product(steps, layers, heads):
         if place not in found:

@@ -1,6 +1,7 @@
 """The VSA operator: coarse attention between pooled tiles, and fine attention in the tiles that score highest."""
 
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Literal
 
@@ -16,7 +17,7 @@ from vcore_block_sparse import (
     check_inputs,
     choose_kernel,
     pool_tiles,
-    tile_video,
+    tile_inputs,
     top_tiles,
 )
 
@@ -29,7 +30,7 @@ def tiles_kept(tiling: Tiling, sparsity: float, budget: Budget) -> int:
 
     "tiles" is its current rule. "tokens" is that of February 2026, which keeps fewer when some tiles are short.
     """
-    if not 0 <= sparsity <= 1 or budget not in ("tiles", "tokens"):
+    if not isinstance(sparsity, numbers.Real) or not 0 <= float(sparsity) <= 1 or budget not in ("tiles", "tokens"):
         raise VcoreError(f"sparsity is from 0 to 1 and budget is 'tiles' or 'tokens', not {sparsity} and {budget!r}")
     total = tiling.video_tiles if budget == "tiles" else tiling.video_tokens / math.prod(TILE)
     return min(max(math.ceil((1 - sparsity) * total), 1), tiling.video_tiles)
@@ -95,9 +96,7 @@ def video_sparse_attention(
     `text_length` are real (by default all): these join every query's softmax, and text queries see every real token.
     """
     check_inputs(q, k, v, gate)
-    if (slots := q.shape[1] - math.prod(grid)) < 0:
-        raise VcoreError(f"the grid {tuple(grid)} has {math.prod(grid)} tokens, but q has only {q.shape[1]}")
-    tiling = tile_video(grid, TILE, q.device, slots if text_length is None else text_length, slots)
+    tiling = tile_inputs(q, grid, TILE, text_length)
     q, k, v = (x[:, tiling.order] for x in (q, k, v))
     gate = None if gate is None else gate[:, tiling.order]
     kept = tiles_kept(tiling, sparsity, budget)

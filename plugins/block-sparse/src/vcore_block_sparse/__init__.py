@@ -4,10 +4,10 @@
 `pool_tiles` and `top_tiles` help to make such a mask from the data.
 """
 
-from vcore_block_sparse.attention import block_sparse_attention, check_inputs
+from vcore_block_sparse.attention import block_sparse_attention, check_inputs, tile_inputs
 from vcore_block_sparse.dispatch import KernelChoice, choose_kernel, kernel_name, obstacle
 from vcore_block_sparse.pooling import pool_tiles, top_tiles
-from vcore_block_sparse.tiling import Tiling, tile_video
+from vcore_block_sparse.tiling import Tiling, three_sizes, tile_video
 
 __all__ = [
     "KernelChoice",
@@ -18,6 +18,8 @@ __all__ = [
     "kernel_name",
     "obstacle",
     "pool_tiles",
+    "three_sizes",
+    "tile_inputs",
     "tile_video",
     "top_tiles",
 ]

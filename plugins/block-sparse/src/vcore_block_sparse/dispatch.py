@@ -1,5 +1,6 @@
 """Which implementation runs."""
 
+import logging
 from collections.abc import Sequence
 from typing import Literal
 
@@ -10,6 +11,8 @@ from vcore.attention import Case
 from vcore.errors import VcoreError
 from vcore.runtime import triton_obstacle
 from vcore_block_sparse.tiling import check_tile
+
+log = logging.getLogger("vcore")
 
 KernelChoice = Literal["auto", "hopper", "triton", "torch"]
 
@@ -37,7 +40,10 @@ def choose_kernel(wanted: str, device: torch.device, dtype: torch.dtype, head_di
 def kernel_name(case: Case, wanted: str) -> str:
     """For a backend's `kernel`."""
     names = {"hopper": "Hopper CUDA", "triton": "Triton", "torch": "sparse PyTorch"}
-    return names[choose_kernel(wanted, case.device, case.dtype, case.geometry.head_dim)]
+    kernel = choose_kernel(wanted, case.device, case.dtype, case.geometry.head_dim)
+    if wanted == "auto" and case.device.type == "cuda" and (why := triton_obstacle(case.device)):
+        log.warning(f"sparse attention runs without its kernels, which is much slower: {why}")
+    return names[kernel]
 
 
 def obstacle(case: Case, tile: Sequence[int], wanted: str) -> str | None:

@@ -2,15 +2,21 @@
 
 import functools
 import math
+import numbers
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from vcore.errors import VcoreError
 
 MAX_TILES = 16384
+# A CUDA graph holds only the addresses of what it reads, so these tilings must outlive the cache.
+_CAPTURED: dict[int, "Tiling"] = {}
 
 
 @dataclass(frozen=True)
@@ -45,10 +51,20 @@ class Tiling:
         return len(self.starts) - 1
 
 
-def _three_sizes(name: str, values: Sequence[int]) -> tuple[int, int, int]:
-    if len(values) != 3 or any(size != int(size) or size < 1 for size in values):
-        raise VcoreError(f"{name} must be three positive whole numbers (time, height, width), not {values}")
-    return int(values[0]), int(values[1]), int(values[2])
+def _whole(value: Any) -> int | None:
+    """Under torch.compile this also makes a size constant, so that another one compiles anew."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral | torch.SymInt):
+        return None
+    return operator.index(value)
+
+
+def three_sizes(values: Any, name: str) -> tuple[int, int, int]:
+    """Time, height and width, from a sequence, an array or a tensor."""
+    listed = values.tolist() if isinstance(values, Tensor | np.ndarray) else values
+    sizes = [_whole(size) or 0 for size in listed] if isinstance(listed, list | tuple) else []
+    if len(sizes) != 3 or min(sizes) < 1:
+        raise VcoreError(f"{name} must be three positive whole numbers (time, height, width), not {values!r:.60}")
+    return sizes[0], sizes[1], sizes[2]
 
 
 def check_tile(grid: Sequence[int], tile: Sequence[int]) -> None:
@@ -74,8 +90,8 @@ def _tile_video(
     starts = [0, *torch.tensor(counts).cumsum(0).tolist()]
 
     t, h, w = (torch.arange(side) // size for side, size in zip(grid, tile, strict=True))
-    numbers = ((t[:, None, None] * len(rows) + h[:, None]) * len(columns) + w).flatten()
-    order = torch.cat([numbers.argsort(stable=True), video_tokens + torch.arange(text_slots)])
+    tile_of = ((t[:, None, None] * len(rows) + h[:, None]) * len(columns) + w).flatten()
+    order = torch.cat([tile_of.argsort(stable=True), video_tokens + torch.arange(text_slots)])
     # Text queries see every key and so take longest; starting them first keeps them off the end of a launch.
     blocks = [
         (number, starts[number] + index * block, length)
@@ -97,14 +113,50 @@ def _tile_video(
     )
 
 
+def _cached(grid: Sequence[int], tile: Sequence[int], device: torch.device, text: int, slots: int) -> Tiling:
+    # Tensors made in inference mode could not be saved for a later backward pass.
+    with torch.inference_mode(False):
+        tiling = _tile_video(tuple(grid), tuple(tile), device, text, slots)
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        _CAPTURED[id(tiling)] = tiling
+    return tiling
+
+
 @torch.compiler.assume_constant_result
+def _numbers(*arguments: Any) -> tuple[int, ...]:
+    tiling = _cached(*arguments)
+    return *tiling.tile_grid, tiling.video_tokens, tiling.visible_tiles, tiling.tiles, len(tiling.blocks), *tiling.sizes
+
+
+@torch.library.custom_op("vcore::tiling", mutates_args=())
+def _tables(
+    grid: list[int], tile: list[int], device: torch.device, text: int, slots: int, tiles: int, blocks: int
+) -> list[Tensor]:
+    """A tiling's tensors for a compiled graph, which may overwrite what an op returns."""
+    tiling = _cached(grid, tile, device, text, slots)
+    return [x.clone() for x in (tiling.order, tiling.inverse, tiling.starts, tiling.tile_of_token, tiling.blocks)]
+
+
+@_tables.register_fake
+def _(grid: list[int], tile: Any, device: torch.device, text: int, slots: int, tiles: int, blocks: int) -> list[Tensor]:
+    order, inverse, tile_of = (torch.empty(math.prod(grid) + slots, dtype=torch.int64, device=device) for _ in range(3))
+    starts, runs = (torch.empty(shape, dtype=torch.int32, device=device) for shape in ((tiles + 1,), (blocks, 3)))
+    return [order, inverse, starts, tile_of, runs]
+
+
 def tile_video(
     grid: Sequence[int], tile: Sequence[int], device: torch.device, text_length: int = 0, text_slots: int | None = None
 ) -> Tiling:
     """Tiles at the far end of an axis may be short. Of `text_slots` tokens after the video, `text_length` are real."""
-    text_slots = text_length if text_slots is None else text_slots
-    if not 0 <= text_length <= text_slots:
-        raise VcoreError(f"text_length is {text_length}, but {text_slots} tokens follow the video")
-    # The result is cached, and tensors made in inference mode could not be saved for a later backward pass.
-    with torch.inference_mode(False):
-        return _tile_video(_three_sizes("grid", grid), _three_sizes("tile", tile), device, text_length, text_slots)
+    text, slots = _whole(text_length), _whole(text_length if text_slots is None else text_slots)
+    if text is None or slots is None:
+        raise VcoreError(f"text_length is one whole number for the batch, not {text_length!r:.60}")
+    if not 0 <= text <= slots:
+        raise VcoreError(f"text_length is {text}, but {slots} tokens follow the video")
+    arguments = three_sizes(grid, "grid"), three_sizes(tile, "tile"), device, text, slots
+    if not torch.compiler.is_compiling():
+        return _cached(*arguments)
+    t, h, w, video_tokens, visible, tiles, blocks, block, largest, shift, whole, granules = _numbers(*arguments)
+    order, inverse, starts, tile_of, runs = _tables(*arguments, tiles, blocks)
+    sizes = block, largest, shift, whole, granules
+    return Tiling((t, h, w), video_tokens, visible, order, inverse, starts, tile_of, runs, sizes)

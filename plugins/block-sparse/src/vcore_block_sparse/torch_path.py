@@ -16,12 +16,15 @@ def _some_rows(q: Tensor, k: Tensor, v: Tensor, real: Tensor, rows: Tensor, colu
     return F.scaled_dot_product_attention(q.index_select(0, rows)[:, None], keys, values, visible, scale=scale)[:, 0]
 
 
+# Its shapes depend on the mask's values, which no compiled graph can follow.
+@torch.compiler.disable
 def attend(q: Tensor, k: Tensor, v: Tensor, tiling: Tiling, mask: Tensor, scale: float) -> Tensor:
-    (batch, tokens, heads, dim), tiles, size = q.shape, tiling.tiles, tiling.sizes[1]
-    # Every tile is filled up to one size with repeats of a token, which `real` hides.
+    (batch, _, heads, dim), tiles, size = q.shape, tiling.tiles, tiling.sizes[1]
+    # Every tile is filled up to one size with repeats of its last token, which `real` hides.
     slots = tiling.starts[:-1, None] + torch.arange(size, device=q.device)
     real = slots < tiling.starts[1:, None]
-    q, k, v = (x.transpose(1, 2)[:, :, slots.clamp_max(tokens - 1)].flatten(0, 2) for x in (q, k, v))
+    slots = slots.minimum(tiling.starts[1:, None] - 1)
+    q, k, v = (x.transpose(1, 2)[:, :, slots].flatten(0, 2) for x in (q, k, v))
 
     mask = mask.expand(batch, heads, tiles, tiles).flatten(0, 2)
     counts, results, done = mask.sum(1), [], []
