@@ -16,7 +16,10 @@ def enable():
         def patch_once_a_launch(function):
             if function.__module__ not in patched:
                 patched.add(function.__module__)
-                return patch(function)
+                scope = patch(function)
+                # Triton 3.6 calls int() on an array of one element, which NumPy 2.4 refuses.
+                scope.set_attr(interpreter.tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
+                return scope
 
         interpreter._patch_lang = patch_once_a_launch
         interpreter.GridExecutor.__call__ = lambda *arguments, **keys: patched.clear() or launch(*arguments, **keys)
