@@ -25,3 +25,6 @@ def measure(bench: Bench) -> Iterator[Row]:
     )
     rounds = [[run_process(command, {"OMP_NUM_THREADS": "2"})[0] for command in commands] for _ in range(3)]
     yield Row("The demo's default clip", "s", *map(statistics.median, zip(*rounds, strict=True)), target=1)
+    for argument in ("--help", "plugins"):
+        seconds = [run_process([sys.executable, "-m", "vcore", argument])[0] for _ in range(3)]
+        yield Row(f"`vcore {argument}`", "s", statistics.median(seconds), limit=0.5)
