@@ -39,6 +39,10 @@ def _dispatch(arguments: Sequence[str]) -> None:
         import vcore
 
         return print(f"vcore {vcore.__version__}")
+    if list(arguments) in (["plugins"], ["plugins", "--json"]):  # Starting Typer would double the time.
+        from vcore.cli.listing import list_plugins
+
+        return list_plugins("--json" in arguments)
     import typer
 
     name, app = arguments[0], registry().load("command", arguments[0])

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from vcore._registry import describe, registry
-from vcore.cli.plugins import clashes
+from vcore.cli.listing import clashes
 from vcore.cli.terminal import show
 from vcore.errors import VcoreError
 
