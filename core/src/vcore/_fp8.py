@@ -31,7 +31,7 @@ def quantise(x: Tensor) -> Quantised:
 class Linear(Fusable):
     def __init__(self, linear: nn.Linear, after_gelu: bool = False) -> None:
         super().__init__()
-        self.in_features, self.after_gelu = linear.in_features, after_gelu
+        self.after_gelu = after_gelu
         weight, scale = quantise(linear.weight)
         self.weight, self.scale = (nn.Parameter(x, requires_grad=False) for x in (weight, scale.view(1, -1)))
         self.bias = linear.bias

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from vcore.cli import HELP_SETTINGS
 from vcore.cli.config import flag, gather
 from vcore.cli.terminal import say, show
 from vcore.errors import VcoreError
@@ -43,8 +44,7 @@ _SETTINGS = "prompts model image seed height width num_frames steps guidance_sca
 
 def group(summary: str, *commands: Callable[..., None]) -> typer.Typer:
     """The target to register for `vcore NAME SUBCOMMAND`."""
-    settings = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
-    app = typer.Typer(add_completion=False, rich_markup_mode=None, no_args_is_help=True, context_settings=settings)
+    app = typer.Typer(add_completion=False, rich_markup_mode=None, no_args_is_help=True, context_settings=HELP_SETTINGS)
     app.callback(help=summary)(lambda: None)
     for command in commands:
         app.command()(command)
@@ -76,10 +76,10 @@ def prepare(given: Mapping[str, Any], **fixed: Any) -> tuple["Pipeline", list["R
 
 def identity(pipe: "Pipeline", requests: Iterable["Request"], ignoring: Iterable[str] = ()) -> list[str]:
     """For each request a digest of all that decides its video, by which a rerun can recognise finished work."""
-    from vcore.cli.naming import asked_for, digest
+    from vcore.cli.naming import AskedFor, digest
 
-    weights = pipe.checkpoint.fingerprint()
-    return [digest(asked_for(pipe, request, weights, tuple(ignoring))) for request in requests]
+    asked_for = AskedFor(pipe)
+    return [digest(asked_for(request, tuple(ignoring))) for request in requests]
 
 
 def denoise(pipe: "Pipeline", request: "Request") -> None:

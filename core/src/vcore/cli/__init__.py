@@ -9,6 +9,8 @@ from typing import NoReturn
 from vcore._registry import registry
 from vcore.errors import VcoreError
 
+HELP_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
+
 
 def _usage() -> str:
     lines = [f"  {name:<10} {claims[0][1].summary}" for name, claims in registry().claims("command").items()]
@@ -48,7 +50,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
     name, app = arguments[0], registry().load("command", arguments[0])
     if not isinstance(app, typer.Typer):
         function, app = app, typer.Typer(add_completion=False, rich_markup_mode=None)
-        app.command(name, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})(function)
+        app.command(name, context_settings=HELP_SETTINGS)(function)
     try:
         typer.main.get_command(app).main(_dashed(arguments[1:]), prog_name=f"vcore {name}")
     except SystemExit as end:

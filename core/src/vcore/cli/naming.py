@@ -1,13 +1,11 @@
 """Names output files after their prompts."""
 
-import functools
 import hashlib
 import itertools
 import json
 import os
 import re
 import unicodedata
-import weakref
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
@@ -38,21 +36,24 @@ def free_name(folder: Path, request: Request, suffix: str) -> Path:
     return next(path for path in names if not os.path.lexists(path))
 
 
-@functools.lru_cache(maxsize=8)
-def _contents(file: Path, pipe: weakref.ref[Pipeline]) -> str:
-    """Read once for a pipeline, not once a row."""
-    return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else str(file)
+class AskedFor:
+    """All that decides a pipeline's video, as text. The weights and the backend's files count by their contents."""
 
+    def __init__(self, pipe: Pipeline) -> None:
+        self._pipe, self._weights = pipe, pipe.checkpoint.fingerprint()
+        files = {name: user_path(value) for name, value in pipe._backend.options if isinstance(value, Path)}
+        self._files = {
+            name: hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else str(file)
+            for name, file in files.items()
+        }
 
-def asked_for(pipe: Pipeline, request: Request, weights: str, ignoring: Collection[str]) -> str:
-    """All that decides a video, as text. `weights` is the checkpoint's fingerprint."""
-    plan = {**pipe.describe(request), "model": weights}
-    plan["attention_options"].pop("kernel", None)
-    files = {name: value for name, value in pipe._backend.options if isinstance(value, Path)}
-    plan["attention_options"] |= {name: _contents(user_path(file), weakref.ref(pipe)) for name, file in files.items()}
-    if request.image:
-        plan["image"] = hashlib.sha256(request.image.tobytes()).hexdigest()
-    return json.dumps({key: plan[key] for key in plan.keys() - {*_INCIDENTAL, *ignoring}}, sort_keys=True)
+    def __call__(self, request: Request, ignoring: Collection[str]) -> str:
+        plan = {**self._pipe.describe(request), "model": self._weights}
+        plan["attention_options"].pop("kernel", None)
+        plan["attention_options"] |= self._files
+        if request.image:
+            plan["image"] = hashlib.sha256(request.image.tobytes()).hexdigest()
+        return json.dumps({key: plan[key] for key in plan.keys() - {*_INCIDENTAL, *ignoring}}, sort_keys=True)
 
 
 def digest(text: str) -> str:
@@ -64,7 +65,7 @@ class RowNames:
 
     def __init__(self, folder: Path, pipe: Pipeline) -> None:
         self._folder, self._seen = folder, Counter[str]()
-        self._pipe, self._weights = pipe, pipe.checkpoint.fingerprint()
+        self._asked_for = AskedFor(pipe)
         try:
             files = list(folder.iterdir()) if folder.is_dir() else []
         except OSError as error:
@@ -72,7 +73,7 @@ class RowNames:
         self._existing = {path.name.rpartition("-")[2]: path for path in files}
 
     def name(self, number: int, request: Request, seeded: bool, suffix: str) -> Path:
-        text = asked_for(self._pipe, request, self._weights, () if seeded else ("seed",))
+        text = self._asked_for(request, () if seeded else ("seed",))
         self._seen[text] += 1
         ending = digest(f"{text}{self._seen[text]}") + suffix
         return self._existing.get(ending, self._folder / f"{number:04d}-{slug(request.prompt)}-{ending}")

@@ -112,6 +112,7 @@ def _table(text: str, path: Path) -> Records:
 
 
 _READERS = {".txt": _lines, "": _lines, ".csv": _table, ".tsv": _table, ".json": _json, ".jsonl": _json_lines}
+SUFFIXES = tuple(filter(None, _READERS))
 
 
 def _settings(record: Any, where: str, folder: Path) -> dict[str, Any]:
@@ -134,7 +135,7 @@ def _settings(record: Any, where: str, folder: Path) -> dict[str, Any]:
 def read_prompts(path: Path, known: Collection[str]) -> list[Row]:
     """Each row's prompt and own settings. Columns outside `known` get a warning, or an error if they look mistyped."""
     if (reader := _READERS.get(path.suffix.lower())) is None:
-        raise VcoreError(f"{path}: a prompts file ends in {', '.join(filter(None, _READERS))}")
+        raise VcoreError(f"{path}: a prompts file ends in {', '.join(SUFFIXES)}")
     rows = []
     others: set[str] = set()
     for place, record in reader(read_text(path), path):

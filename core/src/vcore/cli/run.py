@@ -1,12 +1,13 @@
 """The flags of `vcore run`."""
 
 import os
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from vcore.cli.config import flag, gather
+from vcore.cli.prompts import SUFFIXES
+from vcore.commands import Flags
 from vcore.errors import VcoreError
 
 
@@ -14,7 +15,7 @@ def run(
     words: Annotated[
         list[str] | None, typer.Argument(metavar="PROMPT", help="What to show.", show_default=False)
     ] = None,
-    model: Annotated[str | None, flag("-m", "--model", "--model-path", help="Hub id, folder or name.")] = None,
+    model: Flags.Model = None,
     output: Annotated[
         str | None, flag("-o", "--output", "--output-path", metavar="PATH", help="An .mp4, .gif or .png, or a folder.")
     ] = None,
@@ -22,32 +23,30 @@ def run(
     prompts: Annotated[
         str | None, flag("--prompts", metavar="FILE", help="One video a row of a .txt, .csv, .json or .jsonl.")
     ] = None,
-    image: Annotated[str | None, flag("--image", "--image-path", metavar="FILE", help="The first frame.")] = None,
+    image: Flags.Image = None,
     negative_prompt: Annotated[str | None, flag(help="What to steer away from.")] = None,
     seed: Annotated[int | None, flag(help="Random if not given.")] = None,
-    height: Annotated[int | None, flag(help="In pixels.")] = None,
-    width: Annotated[int | None, flag(help="In pixels.")] = None,
-    num_frames: Annotated[int | None, flag(help="The clip's length.")] = None,
+    height: Flags.Pixels = None,
+    width: Flags.Pixels = None,
+    num_frames: Flags.NumFrames = None,
     fps: Annotated[float | None, flag(help="Playback rate.")] = None,
-    steps: Annotated[int | None, flag("--steps", "--num-inference-steps", help="Denoising steps.")] = None,
-    guidance_scale: Annotated[float | None, flag(help="Classifier-free guidance; 1 for none.")] = None,
+    steps: Flags.Steps = None,
+    guidance_scale: Flags.GuidanceScale = None,
     guidance_scale_2: Annotated[float | None, flag(help="The same for a second expert.")] = None,
-    flow_shift: Annotated[float | None, flag(help="Higher spends more steps at high noise.")] = None,
+    flow_shift: Flags.FlowShift = None,
     attention: Annotated[str | None, flag(metavar="NAME", help="Attention backend; see `vcore plugins`.")] = None,
     stages: Annotated[list[str] | None, flag("--stage", metavar="NAME", help="Add a plugin's stage.")] = None,
-    device: Annotated[str | None, flag(help="cpu, cuda or cuda:N.")] = None,
-    dtype: Annotated[str | None, flag(help="bfloat16, float16 or float32.")] = None,
+    device: Flags.Device = None,
+    dtype: Flags.Dtype = None,
     kernels: Annotated[str | None, flag(help="auto, triton (fused layers) or torch.")] = None,
     quantize: Annotated[str | None, flag(metavar="fp8", help="FP8 linear layers; lossy.")] = None,
     teacache: Annotated[bool | None, flag("--teacache", help="Skip steps that change little; lossy.")] = None,
     num_gpus: Annotated[int | None, flag("--num-gpus", "--sp-size", help="Only 1 is supported.")] = None,
-    preset: Annotated[str | None, flag(metavar="NAME", help="Which published defaults to use.")] = None,
+    preset: Flags.Preset = None,
     assignments: Annotated[
         list[str] | None, flag("--set", metavar="NAME=VALUE", help="Any setting, such as model.vae_dtype=float32.")
     ] = None,
-    config: Annotated[
-        list[Path] | None, flag(metavar="FILE", help="Settings in YAML, JSON or TOML; flags win.")
-    ] = None,
+    config: Flags.Config = None,
     format: Annotated[str | None, flag(help="mp4, gif or png, for files that vcore names.")] = None,
     overwrite: Annotated[bool | None, flag("--overwrite", help="Replace existing files.")] = None,
     dry_run: Annotated[bool | None, flag("--dry-run", help="Check everything and print the plan.")] = None,
@@ -58,7 +57,7 @@ def run(
         raise VcoreError("the prompt was given twice, once with --prompt")
     if words and len(words) > 1:
         raise VcoreError(f'put the prompt in quotes, as in: vcore run "{" ".join(words)}". For several, use --prompts')
-    if words and words[0].lower().endswith((".txt", ".csv", ".tsv", ".json", ".jsonl")) and os.path.lexists(words[0]):
+    if words and words[0].lower().endswith(SUFFIXES) and os.path.lexists(words[0]):
         raise VcoreError(f"{words[0]} is a file. To read prompts from it, use --prompts")
     values = gather(
         config or (), {**flags, "prompt": words[0] if words else prompt, "stages": stages or None}, assignments or ()

@@ -4,6 +4,7 @@ import json
 import math
 from typing import Annotated
 
+from vcore.cli.config import VERSION as CONFIG_VERSION
 from vcore.commands import Flags, denoise, flag, group, prepare, say, show
 from vcore.errors import VcoreError, suggest
 from vcore.files import atomic_write, check_writable, user_path
@@ -45,7 +46,7 @@ def fit(
     if speed_up > (most := max(least / (first_steps + 1), 1)):
         raise VcoreError(f"the first {first_steps} of {least} steps and the last always run, so {most:.3g} is the most")
 
-    from vcore import _defaults, _teacache_fit
+    from vcore import _teacache_fit
 
     traces: list[_teacache_fit.Trace] = []
 
@@ -63,7 +64,7 @@ def fit(
     options, error = min(fits, key=lambda fit: fit[1])
     options = _teacache_fit.with_threshold(traces, options, speed_up)
     with atomic_write(output, overwrite) as partial:
-        partial.write_text(json.dumps({"version": _defaults.VERSION, "teacache": options.model_dump()}, indent=2))
+        partial.write_text(json.dumps({"version": CONFIG_VERSION, "teacache": options.model_dump()}, indent=2))
     show(
         f"{options.signal} fits with an RMS error of {error:.3g}. At the threshold {options.threshold:g}, the blocks "
         f"run {_teacache_fit.speed_up(traces, options):.2f} times less often.\nUse it with: vcore run --config {output}"
