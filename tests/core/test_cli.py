@@ -201,7 +201,7 @@ def test_doctor_tries_the_kernels_and_reports_a_broken_plugin(cli, install):
     assert code == 1 and "No module named 'absent'" in out
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_leaves_no_partial_file(tiny, tmp_path, number):
     flags = [*SMALL_FLAGS, "--num-frames", 4097, "--steps", 1, "-o", tmp_path]
     command = [sys.executable, "-m", "vcore", "run", "a ball", "-m", tiny(), *map(str, flags)]

@@ -61,6 +61,17 @@ def test_a_bad_config_is_refused(read, text, message):
         read(text)
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.json", '{"a":' * 700 + "1" + "}" * 700), ("a.toml", "seed = " + "1" * 5000)],
+    ids=["deep", "long"],
+)
+def test_a_config_past_pythons_limits_gets_a_plain_error(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(VcoreError, match=name):
+        gather([tmp_path / name], {}, [])
+
+
 @given(st.text("ab:-[]{}&*#'\"!|>?,.\n 0"))
 def test_any_text_gives_settings_or_a_plain_error(read, text):
     try:

@@ -80,7 +80,7 @@ def _parse(path: Path) -> Any:
         return parse_yaml(text, path)
     try:
         return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise VcoreError(f"{path} is not valid TOML: {error}") from None
 
 
@@ -112,7 +112,10 @@ def gather(configs: Iterable[Path], flags: Mapping[str, Any], assignments: Itera
     """A value of None is one that was left blank."""
     values: dict[str, Any] = {}
     for config in configs:
-        _merge(values, user_path(config))
+        try:
+            _merge(values, user_path(config))
+        except RecursionError:
+            raise VcoreError(f"{config} is nested too deeply") from None
     if flags.get("prompt") is not None or flags.get("prompts") is not None:
         values = {name: value for name, value in values.items() if name not in ("prompt", "prompts")}
     for key, value in flags.items():

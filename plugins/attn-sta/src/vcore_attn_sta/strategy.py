@@ -93,7 +93,7 @@ class Strategy:
         if starts_dense or any(a > b | 1 for a, b in zip(largest, tile_grid, strict=True)):
             return (
                 f"has windows for a canvas of {_times(largest)} tiles, and this video has {_times(tile_grid)}. "
-                'If it is meant for this one, say so in it under "grid"'
+                'If it is meant for this one, put its object under "windows", beside "version", "grid" and "tile"'
             )
         log.warning(f"the STA strategy does not show its canvas, and is taken to be for {_times(tile_grid)} tiles")
         return None
