@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.helpers import DEVICE, KERNEL_DTYPES, assert_fused_matches, error
-from vcore.layers import AddNorm, CrossAttention, FeedForward, HeadNorm
+from vcore.layers import AddNorm, CrossAttention, FeedForward, HeadNorm, PerHeadNorm
 
 pytestmark = pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 
@@ -32,6 +32,18 @@ def test_head_norm(dtype, heads, dim, with_rope):
     assert_fused_matches(layer, x, randn(5, dim // 2, 2) if with_rope else None)
 
 
+@pytest.mark.parametrize(
+    ("heads", "dim", "turned", "reordered"), [(3, 12, 5, True), (24, 128, 3, False), (2, 64, 0, False)]
+)
+def test_per_head_norm(dtype, heads, dim, turned, reordered):
+    layer = PerHeadNorm(heads, dim, 1e-6).to(DEVICE, dtype)
+    torch.nn.init.normal_(layer.weight)
+    order = torch.randperm(dim, device=DEVICE).int() if reordered else None
+    by_kind, by_head = randn(2, 5, 3, heads, dim, dtype=dtype), randn(2, 5, heads, 3, dim, dtype=dtype)
+    for x in (by_kind[:, :, 1], by_head[:, :, :, 1]):
+        assert_fused_matches(layer, x, randn(turned, dim // 2, 2) if turned else None, order)
+
+
 @pytest.mark.parametrize(("dim", "keys", "repeats"), [(12, 1, 512), (64, 33, 480), (128, 257, 1), (128, 64, 2)])
 def test_cross_attention_counts_the_last_key_many_times(dtype, dim, keys, repeats):
     layer, q, (k, v) = CrossAttention(2, dim), randn(2, 70, 2, dim, dtype=dtype), randn(2, 2, keys, 2, dim, dtype=dtype)
@@ -42,5 +54,6 @@ def test_cross_attention_counts_the_last_key_many_times(dtype, dim, keys, repeat
 
 
 @pytest.mark.gpu
-def test_feed_forward(dtype):
-    assert_fused_matches(FeedForward(64, 256).to(DEVICE, dtype), 3 * randn(2, 70, 64, dtype=dtype))
+@pytest.mark.parametrize("bias", [True, False])
+def test_feed_forward(dtype, bias):
+    assert_fused_matches(FeedForward(64, 256, bias=bias).to(DEVICE, dtype), 3 * randn(2, 70, 64, dtype=dtype))

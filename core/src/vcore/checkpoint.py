@@ -17,6 +17,7 @@ from vcore.tensorfile import StoredTensor, read_header
 
 __all__ = ["Checkpoint"]
 
+# A hub's patterns match across slashes, so these also reach folders inside a part's.
 _CONFIGS = ("model_index.json", "vcore.json", "*/config.json", "*/*_config.json", "*/*.safetensors.index.json")
 _WEIGHTS = ("diffusion_pytorch_model.safetensors", "model.safetensors")
 

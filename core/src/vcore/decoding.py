@@ -12,6 +12,8 @@ __all__ = ["Decode", "Decoder", "to_uint8"]
 
 
 class Decoder(Protocol):
+    """One whose result depends mostly on nearby latents sets `tileable = True`, and is retried in tiles if need be."""
+
     def decode(self, latents: Tensor, cache: dict[Any, Any]) -> Iterator[Tensor]:
         """Normalised latents [1, channels, frames, h, w] to chunks of [frames, height, width, 3] near -1..1.
 

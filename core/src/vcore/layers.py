@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-__all__ = ["AddNorm", "CrossAttention", "FeedForward", "Fusable", "HeadNorm", "fuse", "warm_ups"]
+__all__ = ["AddNorm", "CrossAttention", "FeedForward", "Fusable", "HeadNorm", "PerHeadNorm", "fuse", "warm_ups"]
 
 
 class Fusable(nn.Module):
@@ -90,6 +90,11 @@ class AddNorm(Fusable):
         _triton.add_norm(x, x.to(dtype), None, None, None, None, dtype, self.eps, self.feeds_fp8)
 
 
+def _rotate(x: Tensor, rope: Tensor) -> Tensor:
+    pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * torch.view_as_complex(rope)[:, None]).flatten(-2)
+
+
 class HeadNorm(Fusable):
     """An RMS norm across all heads of a query or key, then rotary position embedding on adjacent pairs."""
 
@@ -111,16 +116,49 @@ class HeadNorm(Fusable):
 
             return _triton.head_norm(x, self.weight, rope, self.heads, self.eps)
         y = F.rms_norm(x.float(), x.shape[-1:], self.weight.float(), self.eps).unflatten(-1, (self.heads, -1))
-        if rope is not None:
-            pairs = torch.view_as_complex(y.unflatten(-1, (-1, 2)))
-            y = torch.view_as_real(pairs * torch.view_as_complex(rope)[:, None]).flatten(-2)
-        return y.to(x.dtype)
+        return (y if rope is None else _rotate(y, rope)).to(x.dtype)
 
     def warm_up(self, device: torch.device, dtype: torch.dtype) -> None:
         from vcore import _triton
 
         x = torch.zeros(1, 2, self.heads * self.head_dim, device=device, dtype=dtype)
         _triton.head_norm(x, x[0, 0], None, self.heads, self.eps)
+
+
+class PerHeadNorm(Fusable):
+    """An RMS norm of each head of a query or key, with one gain for all heads, then rotary position embedding."""
+
+    def __init__(self, heads: int, head_dim: int, eps: float) -> None:
+        super().__init__()
+        self.heads, self.head_dim, self.eps = heads, head_dim, eps
+        self.weight = nn.Parameter(torch.ones(head_dim))
+
+    def extra_repr(self) -> str:
+        return f"{self.heads}, {self.head_dim}"
+
+    def forward(self, x: Tensor, rope: Tensor | None = None, order: Tensor | None = None) -> Tensor:
+        """[batch, tokens, heads, head_dim], which may be a slice of a fused projection, to a contiguous one.
+
+        `rope`, float32 [n, head_dim / 2, 2], turns adjacent pairs of the first n tokens; text tokens may follow. A
+        model that pairs other channels gives an `order`, int32 [head_dim], that makes them adjacent. The result stays
+        in that order, which attention cannot tell if queries and keys share it.
+        """
+        if self.on_kernel:
+            from vcore import _triton_heads
+
+            return _triton_heads.per_head_norm(x, self.weight, rope, order, self.eps)
+        y = F.rms_norm(x.float(), x.shape[-1:], self.weight.float(), self.eps)
+        y = y if order is None else y.index_select(-1, order)
+        if rope is None:
+            return y.to(x.dtype).contiguous()
+        turned = _rotate(y[:, : len(rope)], rope).to(x.dtype)
+        return torch.cat([turned, y[:, len(rope) :].to(x.dtype)], 1) if len(rope) < x.shape[1] else turned.contiguous()
+
+    def warm_up(self, device: torch.device, dtype: torch.dtype) -> None:
+        from vcore import _triton_heads
+
+        x = torch.zeros(1, 2, self.heads, self.head_dim, device=device, dtype=dtype)
+        _triton_heads.per_head_norm(x, x[0, 0, 0], None, None, self.eps)
 
 
 class CrossAttention(Fusable):
@@ -158,13 +196,14 @@ class CrossAttention(Fusable):
 class FeedForward(Fusable):
     """Two linear layers around a tanh GELU."""
 
-    def __init__(self, width: int, hidden: int, out: int | None = None) -> None:
+    def __init__(self, width: int, hidden: int, out: int | None = None, bias: bool = True) -> None:
         super().__init__()
-        self.up, self.down = nn.Linear(width, hidden), nn.Linear(hidden, out or width)
+        self.up, self.down = nn.Linear(width, hidden, bias), nn.Linear(hidden, out or width, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.on_kernel and x.is_cuda and type(self.up) is nn.Linear:
             # cuBLASLt applies the tanh GELU before it writes the product, which saves two passes over it.
-            hidden = torch._addmm_activation(self.up.bias, x.flatten(0, -2), self.up.weight.T, use_gelu=True)
+            bias = x.new_zeros(self.up.out_features) if self.up.bias is None else self.up.bias
+            hidden = torch._addmm_activation(bias, x.flatten(0, -2), self.up.weight.T, use_gelu=True)
             return self.down(hidden).unflatten(0, x.shape[:-1])
         return self.down(F.gelu(self.up(x), approximate="tanh"))

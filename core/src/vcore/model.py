@@ -110,6 +110,13 @@ class Model(Configurable, ABC):
     @abstractmethod
     def geometry(self, request: Request) -> Geometry: ...
 
+    def working_memory(self, request: Request, runtime: Runtime) -> Mapping[str, int]:
+        """Roughly the most bytes that each part needs on the device beside its weights, while it runs.
+
+        Placement rests on these. A DiT that is not listed is estimated from its geometry, and other parts as small.
+        """
+        return {}
+
     @abstractmethod
     def parts(self, runtime: Runtime) -> Mapping[str, Part]:
         """Fresh parts, by the names that stages use. This is called under the meta device."""

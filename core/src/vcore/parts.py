@@ -1,7 +1,7 @@
 """The loadable parts of a model: DiTs, encoders, decoders and tokenizers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -14,6 +14,7 @@ from vcore.errors import VcoreError
 from vcore.files import LFS_ADVICE, LFS_POINTER
 from vcore.namemap import NameMap
 from vcore.runtime import Runtime
+from vcore.tensorfile import StoredTensor
 from vcore.weights import check_tensors, load_weights
 
 __all__ = ["DiT", "Files", "Part", "Weights"]
@@ -46,7 +47,9 @@ class Weights(Part):
     """A module on the meta device, and the folder that its weights stream from.
 
     Parameters that match the globs in `float32` stay in float32; the rest take `dtype`, or else the pipeline's.
-    `finish` runs once on the loaded module.
+    `finish` runs once on the loaded module. `other_names` holds further ways in which files and LoRAs name the
+    tensors, such as the publisher's ("original") and ComfyUI's ("comfyui"). `blocks` are the repeated blocks of a
+    module that is not a DiT, in the order in which they run, so that they can be streamed.
     """
 
     folder: str
@@ -55,19 +58,25 @@ class Weights(Part):
     dtype: torch.dtype | None = None
     float32: Sequence[str] = ()
     finish: Callable[[Any], None] | None = None
+    other_names: Mapping[str, NameMap] = field(default_factory=dict)
+    blocks: Sequence[nn.Module] = ()
 
     def files(self, checkpoint: Checkpoint) -> Sequence[str]:
         return checkpoint.weight_files(self.folder)
 
+    def stored(self, checkpoint: Checkpoint) -> Mapping[str, StoredTensor]:
+        """Where the tensors lie. Override this and `files` for a file with an unusual name."""
+        return checkpoint.tensors(self.folder)
+
     def check(self, checkpoint: Checkpoint) -> None:
-        check_tensors(self.module, self.names, checkpoint.tensors(self.folder), str(checkpoint.folder / self.folder))
+        check_tensors(self.module, self.names, self.stored(checkpoint), str(checkpoint.folder / self.folder))
 
     def load(self, checkpoint: Checkpoint, runtime: Runtime) -> nn.Module:
         def dtype_of(name: str) -> torch.dtype:
             exact = any(fnmatchcase(name, pattern) for pattern in self.float32)
             return torch.float32 if exact else self.dtype or runtime.dtype
 
-        stored = checkpoint.tensors(self.folder)
+        stored = self.stored(checkpoint)
         pieces = check_tensors(self.module, self.names, stored, str(checkpoint.folder / self.folder))
         load_weights(self.module, pieces, stored, runtime.device, dtype_of)
         if self.finish:

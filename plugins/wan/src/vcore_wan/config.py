@@ -5,17 +5,7 @@ from typing import Literal, Self
 import pydantic
 from pydantic import PositiveInt
 
-from vcore.checkpoint import Checkpoint
-from vcore.options import Options
-
-
-class Config(Options):
-    # The files are written by other programs, and hold fields that do not concern inference.
-    model_config = pydantic.ConfigDict(extra="ignore")
-
-    @classmethod
-    def read(cls, checkpoint: Checkpoint, file: str) -> Self:
-        return cls.parse(checkpoint.config(file), str(checkpoint.folder / file))
+from vcore.configs import Config
 
 
 class IndexConfig(Config):

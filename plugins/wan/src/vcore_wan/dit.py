@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vcore.attention import Attention, SelfAttention
+from vcore.embeddings import rope_table, timestep_features
 from vcore.layers import AddNorm, CrossAttention, FeedForward, HeadNorm
 from vcore.parts import DiT
 from vcore_wan.config import DiTConfig
@@ -31,25 +32,6 @@ class Context:
     repeats: int
     image: Tensor | None
     cache: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
-
-
-@functools.lru_cache(maxsize=4)
-def rope_table(grid: tuple[int, int, int], first_frame: int, head_dim: int, device: torch.device) -> Tensor:
-    """Cosines and sines, [tokens, head_dim / 2, 2] in raster order. The pairs go to time, then height, then width."""
-    spatial = head_dim // 6
-    axes = []
-    for axis, pairs in enumerate((head_dim // 2 - 2 * spatial, spatial, spatial)):
-        positions = torch.arange(grid[axis], dtype=torch.float64) + (first_frame if axis == 0 else 0)
-        angles = torch.outer(positions, 10000 ** -(torch.arange(pairs, dtype=torch.float64) / pairs))
-        table = torch.stack([angles.cos(), angles.sin()], -1).float().to(device)
-        axes.append(table.view(*(size if i == axis else 1 for i, size in enumerate(grid)), pairs, 2))
-    return torch.cat([table.expand(*grid, -1, 2) for table in axes], 3).flatten(0, 2)
-
-
-def timestep_features(timesteps: Tensor, size: int) -> Tensor:
-    half = torch.arange(size // 2, dtype=torch.float32, device=timesteps.device)
-    angles = timesteps[..., None].float() * torch.exp(-math.log(10000) * half / (size // 2))
-    return torch.cat([angles.cos(), angles.sin()], -1)
 
 
 class KeysValues(nn.Module):
@@ -159,7 +141,9 @@ class WanDiT(DiT):
         patches = attention.enter(patches.flatten(4).flatten(1, 3).to(self.patch.weight.dtype))
         # In 16 bits, rounding the three sums of each block would be the largest error of all.
         x = F.linear(patches, self.patch.weight.flatten(1), self.patch.bias).float()
-        rope = attention.enter(rope_table(geometry.grid, geometry.first_frame, config.attention_head_dim, x.device), 0)
+        spatial = config.attention_head_dim // 6
+        pairs = config.attention_head_dim // 2 - 2 * spatial, spatial, spatial
+        rope = attention.enter(rope_table(geometry.grid, geometry.first_frame, pairs, 10000, x.device), 0)
         rows = None
         if timesteps.ndim == 2:
             tokens = torch.arange(frames * height * width, dtype=torch.int32, device=x.device)

@@ -2,7 +2,6 @@
 
 import html
 import logging
-from collections.abc import Callable
 from typing import Any
 
 import ftfy
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from vcore.checkpoint import Checkpoint
+from vcore.configs import build_from
 from vcore.errors import VcoreError
 from vcore.namemap import NameMap, Rule
 from vcore.parts import Files, Part, Weights
@@ -23,14 +23,6 @@ log = logging.getLogger("vcore")
 def _encoder_dtype(runtime: Runtime) -> torch.dtype:
     # UMT5's activations overflow float16.
     return torch.float32 if runtime.dtype == torch.float32 else torch.bfloat16
-
-
-def _built(checkpoint: Checkpoint, folder: str, build: Callable[[dict[str, Any]], Any]) -> Any:
-    config = checkpoint.config(file := f"{folder}/config.json")
-    try:
-        return build(config)
-    except Exception as error:  # A wrong value fails wherever the library first uses it.
-        raise VcoreError(f"{checkpoint.folder / file} describes no model: {type(error).__name__}: {error}") from error
 
 
 def tokenizer() -> Part:
@@ -49,10 +41,11 @@ def tokenizer() -> Part:
 def text_encoder(checkpoint: Checkpoint, runtime: Runtime) -> Part:
     from transformers import UMT5Config, UMT5EncoderModel
 
-    module = _built(checkpoint, "text_encoder", lambda config: UMT5EncoderModel(UMT5Config.from_dict(config)))
+    module = build_from(checkpoint, "text_encoder", lambda config: UMT5EncoderModel(UMT5Config.from_dict(config)))
     # The two names are one table. Files hold it as `shared`, and some repeat it.
     module.encoder.embed_tokens.weight = module.shared.weight
-    return Weights("text_encoder", module, NameMap(unused=["encoder.embed_tokens.weight"]), _encoder_dtype(runtime))
+    repeated = NameMap(unused=["encoder.embed_tokens.weight"])
+    return Weights("text_encoder", module, repeated, _encoder_dtype(runtime), blocks=list(module.encoder.block))
 
 
 def encode_text(text: str, what: str, tokenizer: Any, encoder: nn.Module, device: torch.device) -> Tensor:
@@ -68,7 +61,7 @@ def encode_text(text: str, what: str, tokenizer: Any, encoder: nn.Module, device
 def vae_encoder(checkpoint: Checkpoint, dtype: torch.dtype) -> Part:
     from diffusers import AutoencoderKLWan
 
-    vae = _built(checkpoint, "vae", AutoencoderKLWan.from_config)
+    vae = build_from(checkpoint, "vae", AutoencoderKLWan.from_config)
     vae.decoder = vae.post_quant_conv = None
     return Weights("vae", vae, names.VAE_ENCODER, dtype)
 
@@ -102,5 +95,5 @@ def image_encoder(checkpoint: Checkpoint) -> Part:
         table = embeddings.position_embedding.weight
         embeddings.position_ids = torch.arange(len(table), device=table.device)[None]
 
-    module = _built(checkpoint, "image_encoder", lambda config: CLIPVisionModel(CLIPVisionConfig.from_dict(config)))
+    module = build_from(checkpoint, "image_encoder", lambda config: CLIPVisionModel(CLIPVisionConfig.from_dict(config)))
     return _CLIPWeights("image_encoder", module, dtype=torch.float32, finish=number_positions)
