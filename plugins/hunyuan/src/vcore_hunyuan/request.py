@@ -1,0 +1,21 @@
+"""The settings that HunyuanVideo adds to a request."""
+
+from pydantic import Field
+
+from vcore.request import Request
+
+
+class HunyuanRequest(Request):
+    """`guidance_scale` is an input of the network. `true_cfg_scale` is classifier-free guidance, at twice the work.
+
+    `max_sequence_length` is the most tokens of a prompt that the DiT reads.
+    """
+
+    # A thousand times the scale must fit in float16.
+    guidance_scale: float = Field(6.0, ge=0, le=65)
+    true_cfg_scale: float = Field(1.0, ge=0)
+    max_sequence_length: int = Field(256, gt=0, le=4096)
+
+    @property
+    def guided(self) -> bool:
+        return self.true_cfg_scale > 1
