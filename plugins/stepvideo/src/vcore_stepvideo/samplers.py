@@ -1,0 +1,74 @@
+"""The stages that make noise and turn it into latents."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from vcore.sampling import Noise, draw_noise, guide
+from vcore.stage import LATENTS, NOISE, Run, Stage, State
+from vcore_stepvideo.conditioning import TEXT
+from vcore_stepvideo.encoders import Text
+from vcore_stepvideo.request import StepVideoRequest
+
+Velocity = Callable[[Tensor, float, int], Tensor]
+"""From the latents, the time and the step's number."""
+
+
+class StepVideoNoise(Noise):
+    """As StepFun's code draws it, whatever the pipeline's precision: frames before channels, in bfloat16."""
+
+    def draw(self, run: Run) -> Tensor:
+        batch, channels, frames, height, width = run.model.latent_shape(run.request)
+        return draw_noise((batch, frames, channels, height, width), run, torch.bfloat16).transpose(1, 2).float()
+
+
+def schedule(steps: int, shift: float, reverse: bool) -> list[float]:
+    """The time before each step and after the last. It rises from 0 to 1, unless `reverse`."""
+    noise = [shift * left / (steps + (shift - 1) * left) for left in range(steps, -1, -1)]
+    return noise if reverse else [1 - level for level in noise]
+
+
+def euler(latents: Tensor, times: Sequence[float], velocity: Velocity) -> Iterator[Tensor]:
+    """The latents after each step."""
+    for step, (now, then) in enumerate(itertools.pairwise(times)):
+        latents = latents + (then - now) * velocity(latents, now, step).float()
+        yield latents
+
+
+def _branch(run: Run, text: Text, negative: bool) -> Velocity:
+    dit = run.part("dit")
+    context, attention = dit.context(text.llm, text.clip), run.attention(run.model.geometry(run.request), negative)
+
+    def velocity(latents: Tensor, time: float, step: int) -> Tensor:
+        attention.step = step
+        return dit(latents, latents.new_full((1,), time), context, attention)
+
+    return velocity
+
+
+class Euler(Stage):
+    name = "denoise"
+    needs = (NOISE, TEXT)
+    provides = (LATENTS,)
+    uses = ("dit",)
+
+    def __init__(self, reverse: bool) -> None:
+        super().__init__()
+        self.reverse = reverse
+
+    def run(self, state: State, run: Run) -> None:
+        request, prompts = cast(StepVideoRequest, run.request), state[TEXT]
+        positive = _branch(run, prompts.positive, False)
+        negative = None if prompts.negative is None else _branch(run, prompts.negative, True)
+
+        def velocity(latents: Tensor, time: float, step: int) -> Tensor:
+            wanted = positive(latents, time, step)
+            return wanted if negative is None else guide(wanted, negative(latents, time, step), request.guidance_scale)
+
+        times = schedule(request.num_inference_steps, request.flow_shift, self.reverse)
+        for done, latents in enumerate(euler(state[NOISE], times, velocity), 1):
+            run.step(done, request.num_inference_steps, "latents", latents)
+        state[LATENTS] = iter([latents.contiguous()])
