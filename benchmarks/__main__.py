@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import gc
 import importlib
 import json
 import os
@@ -16,9 +17,13 @@ import torch
 from benchmarks.harness import Bench, Row
 from vcore.files import atomic_write, check_writable
 
-# Each is a module with `measure(bench)`. Those that start processes come first, while this one holds no GPU memory.
+# Each is a module with `measure(bench)`. Those that need the whole GPU come first, while this process holds none.
 SUITES = {
     "startup": "cuda",
+    "memory": "cuda",
+    "stepvideo": "cuda",
+    "hunyuan": "cuda",
+    "wan14b": "cuda",
     "dit": "cuda",
     "decode": "cuda",
     "vsa": "cuda",
@@ -70,6 +75,8 @@ def main() -> None:
             except Exception:  # The other suites' figures are still worth having.
                 traceback.print_exc()
                 report["failed"].append(suite)
+            gc.collect()
+            torch.cuda.empty_cache()
             print_table(suite, rows)
             report["suites"][suite] = [{**dataclasses.asdict(row), "ratio": row.ratio, "met": row.met} for row in rows]
             with atomic_write(arguments.json, arguments.overwrite or number > 0) as partial:

@@ -81,6 +81,21 @@ def race(*contenders: Callable[[], object], rounds: int = 5, repeats: int = 1) -
     return [statistics.median(seconds[1:]) for seconds in times]
 
 
+def once(work: Callable[[], object]) -> float:
+    """The seconds of one call, for work that is too long to repeat. Warm it up on something smaller."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def process_peak() -> float:
+    """GiB of the card in use at the allocator's peak since it was reset, CUDA's own included."""
+    free, total = torch.cuda.mem_get_info()
+    return (total - free - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()) / GIB
+
+
 def relative_error(actual: torch.Tensor, exact: torch.Tensor) -> float:
     return float((actual.float() - exact.float()).norm() / exact.float().norm())
 

@@ -38,6 +38,22 @@ def tiny(tmp_path_factory):
     return functools.cache(lambda variant="t2v": save_pipeline(variant, tmp_path_factory.mktemp("checkpoint")))
 
 
+@pytest.fixture(scope="session")
+def hunyuan(tmp_path_factory):
+    """The same for HunyuanVideo."""
+    from tests.hunyuan.tiny import save_pipeline
+
+    return save_pipeline(tmp_path_factory.mktemp("hunyuan"))
+
+
+@pytest.fixture(scope="session")
+def stepvideo(tmp_path_factory):
+    """The same for Step-Video."""
+    from tests.stepvideo.tiny import save_pipeline
+
+    return save_pipeline(tmp_path_factory.mktemp("stepvideo"))
+
+
 @pytest.fixture
 def checkpoint(tiny, tmp_path):
     """A copy of the tiny text-to-video checkpoint, to damage."""

@@ -4,11 +4,8 @@ import pytest
 
 
 @pytest.fixture(scope="session")
-def folder(tmp_path_factory):
-    """A tiny random HunyuanVideo checkpoint. Tests must not change it."""
-    from tests.hunyuan.tiny import save_pipeline
-
-    return save_pipeline(tmp_path_factory.mktemp("hunyuan"))
+def folder(hunyuan):
+    return hunyuan
 
 
 @pytest.fixture

@@ -177,7 +177,6 @@ def test_working_memory_follows_the_size_and_the_tiling(published):
         ("vae/config.json", {"latent_channels": 16}, "does not fit a VAE with 16"),
         ("text_encoder/config.json", {"hidden_size": 64}, "makes 64 features, and the transformer takes 32"),
         ("text_encoder/config.json", {"num_hidden_layers": 3}, "surplus tensors: layers.3"),
-        ("tokenizer/tokenizer.json", {"post_processor": None}, "is not LLaMA 3's"),
         ("tokenizer/tokenizer.json", None, "tokenizer.json is missing"),
         ("tokenizer_2/tokenizer.json", None, "no vocabulary"),
         ("scheduler/scheduler_config.json", {"_class_name": "FlowMatchHeunDiscreteScheduler"}, "noise levels"),
@@ -218,3 +217,11 @@ def test_a_backends_weights_lie_directly_under_their_block(key):
     blocks = "double_blocks.0", "single_blocks.1"
     ours = {f"{block}.attend.weights.gate.bias": torch.zeros(1) for block in blocks}
     assert list(names.OTHER_DITS[key].to_stored(ours)) == [f"{block}.gate.bias" for block in blocks]
+
+
+def test_another_tokenizer_gets_a_warning(copy, caplog):
+    edit_json(copy / "tokenizer/tokenizer.json", post_processor=None)
+    pipe = vcore.load(copy)
+    assert "is not LLaMA 3's" in caplog.text
+    with pytest.raises(vcore.VcoreError, match="nothing of the prompt is left"):
+        pipe.denoise("", **SMALL)

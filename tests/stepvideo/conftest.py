@@ -7,11 +7,8 @@ from tests.helpers import DEVICE
 
 
 @pytest.fixture(scope="session")
-def published(tmp_path_factory):
-    """The folder of the tiny Step-Video checkpoint. Tests must not change it."""
-    from tests.stepvideo.tiny import save_pipeline
-
-    return save_pipeline(tmp_path_factory.mktemp("stepvideo"))
+def published(stepvideo):
+    return stepvideo
 
 
 @pytest.fixture

@@ -2,15 +2,16 @@
 
 from typing import TYPE_CHECKING, Any
 
-from vcore.errors import Cancelled, VcoreError
+from vcore.errors import Cancelled, OutOfMemory, VcoreError
 
 if TYPE_CHECKING:
+    from vcore.lora import Lora
     from vcore.pipeline import Pipeline, load
     from vcore.video import Stream, Video
 
-__all__ = ["Cancelled", "Pipeline", "Stream", "VcoreError", "Video", "load"]
+__all__ = ["Cancelled", "Lora", "OutOfMemory", "Pipeline", "Stream", "VcoreError", "Video", "load"]
 
-_HOMES = {"Pipeline": "pipeline", "load": "pipeline", "Stream": "video", "Video": "video"}
+_HOMES = {"Lora": "lora", "Pipeline": "pipeline", "load": "pipeline", "Stream": "video", "Video": "video"}
 
 
 def __getattr__(name: str) -> Any:

@@ -22,6 +22,8 @@ def vcore_validators() -> list[Component]:
 def vcore_commands() -> list[Component]:
     return [
         Component("run", "vcore.cli.run:run", "Generate video from a prompt"),
+        Component("decode", "vcore.cli.decode:decode", "Make a video from saved latents"),
+        Component("lora", "vcore.cli.lora:lora", "Convert a LoRA between dialects"),
         Component("plugins", "vcore.cli.plugins:plugins", "List installed plugins"),
         Component("doctor", "vcore.cli.doctor:doctor", "Check versions, devices and kernels"),
         Component("compare", "vcore.cli.compare:compare", "Measure PSNR and SSIM between two videos"),

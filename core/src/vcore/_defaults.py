@@ -55,7 +55,10 @@ class Defaults:
             raise VcoreError(f"{model.checkpoint.folder / FILE}: unknown setting {name!r}. {suggest(name, known)}")
         self.preset, guessed = self._choose(preset)
         self._layers = [self.preset.settings, model.checkpoint_settings(), stored.settings]
-        self._guessed, self._named = guessed, preset is not None
+        self._guessed, self._named = guessed, preset is not None or self._by_hub_id(self.preset)
+
+    def _by_hub_id(self, preset: Preset) -> bool:
+        return (self._model.checkpoint.hub_id or "").lower() in map(str.lower, preset.hub_ids)
 
     def _choose(self, name: str | None) -> tuple[Preset, bool]:
         presets = {preset.name: preset for preset in self._model.presets()}
@@ -63,10 +66,8 @@ class Defaults:
             if name not in presets:
                 raise VcoreError(f"no preset named {name!r} fits this checkpoint. {suggest(name, presets)}")
             return presets[name], False
-        hub_id = (self._model.checkpoint.hub_id or "").lower()
-        for preset in presets.values():
-            if hub_id in map(str.lower, preset.hub_ids):
-                return preset, False
+        for preset in filter(self._by_hub_id, presets.values()):
+            return preset, False
         return next(iter(presets.values())), len(presets) > 1
 
     def _mention_guess(self, given: Mapping[str, Any]) -> None:
@@ -82,7 +83,7 @@ class Defaults:
             log.warning(f"using the preset {self.preset.name}; {', '.join(others)} would also fit (--preset)")
 
     def _mention_outranked(self, given: Mapping[str, Any]) -> None:
-        """Say once where a preset that the user named yields to the checkpoint's files."""
+        """Say once where a preset that the user or the hub id named yields to the checkpoint's files."""
         files = {name: value for layer in self._layers[1:] for name, value in layer.items() if name not in given}
         lost = [
             f"{n} {files[n]!r:.40}" for n, value in self.preset.settings.items() if files.get(n) not in (None, value)
@@ -90,6 +91,11 @@ class Defaults:
         if self._named and lost:
             self._named = False
             log.warning(f"the checkpoint's files outrank the preset {self.preset.name}, and give {', '.join(lost)}")
+
+    def typical(self, **given: Any) -> Request:
+        """The default request, for planning before there is a real one."""
+        values = self._model.merge_settings([*self._layers, {"prompt": "", "seed": 0, **given}])
+        return self._model.request_type.parse(values, "request")
 
     def resolve(self, given: Mapping[str, Any]) -> Request:
         given = {name: value for name, value in given.items() if value is not None}

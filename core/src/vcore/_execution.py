@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vcore._placement import Placement
+from vcore._store import Loaded, Store
 from vcore.attention import Attention, AttentionBackend, Case, Geometry, Plan, Shortcut
 from vcore.errors import Cancelled, CheckFailed, Problem, VcoreError
 from vcore.model import Model
@@ -25,17 +27,6 @@ Callback = Callable[[Progress], object]
 def report(problems: Iterable[Problem], stage: str) -> None:
     if found := [dataclasses.replace(problem, stage=problem.stage or stage) for problem in problems]:
         raise CheckFailed(found)
-
-
-@contextmanager
-def explain_memory(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-            detail = ". ".join(str(error).split(". ")[:3])
-            raise VcoreError(f"out of memory in {doing}. Try a smaller video or model. {detail}") from error
-        raise
 
 
 class StepChecks:
@@ -70,7 +61,8 @@ class Execution:
     request: Request
     model: Model
     runtime: Runtime
-    parts: Mapping[str, Any]
+    store: Store
+    placement: Placement
     plan: Callable[[Case], Plan]
     backend: AttentionBackend
     shortcut: Callable[[int], Shortcut] | None
@@ -86,11 +78,29 @@ class Execution:
         self._checks = StepChecks()
         self._active: list[Stage] = []
         self._since = 0.0
+        self._changes = self.store.changes
+        self._held: dict[tuple[int, str], Loaded] = {}
 
     def part(self, name: str) -> Any:
         if name not in self._active[-1].uses:
             raise VcoreError(f"the stage {self._active[-1].name!r} takes the part {name!r}, which is not in its `uses`")
-        return self.parts[name]
+        stage, store = self._active[-1], self.store
+        if (id(stage), name) not in self._held:
+            if name in store.targets:
+                if store.changes is not self._changes:
+                    raise VcoreError("the LoRAs were changed after this video was asked for")
+                self._release(stage, store.targets)
+            loaded = self._held[id(stage), name] = store.take(name, self.placement)
+            loaded.holders += 1
+        return self._held[id(stage), name].value
+
+    def _release(self, stage: Stage, names: Iterable[str]) -> None:
+        for name in names:
+            if loaded := self._held.pop((id(stage), name), None):
+                loaded.holders -= 1
+
+    def make_room(self) -> bool:
+        return self.store.make_room()
 
     def attention(self, geometry: Geometry, negative: bool = False) -> Attention:
         case = Case(geometry, self.runtime.device, self.runtime.dtype, self.request.num_inference_steps)
@@ -119,7 +129,7 @@ class Execution:
         self._charge()
         self._active.append(stage)
         try:
-            with torch.no_grad(), self.runtime.current(), explain_memory(f"the stage {stage.name}"):
+            with torch.no_grad(), self.store.working(f"the stage {stage.name}"):
                 yield
         finally:
             self._charge()
@@ -137,7 +147,7 @@ class Execution:
                     self.runtime.synchronize()
                 self._checks.read(wait=chunk is None)
                 if chunk is None:
-                    return
+                    return self._release(stage, stage.uses)
                 self._check("check_output", stage, {key: chunk})
             yield chunk
 
@@ -149,6 +159,13 @@ class Execution:
             yield chunk
 
     def chunks(self, stages: Sequence[Stage], result: Field[Iterator[T]]) -> Iterator[T]:
+        try:
+            yield from self._wire(stages)[result]
+        finally:
+            for stage in stages:
+                self._release(stage, stage.uses)
+
+    def _wire(self, stages: Sequence[Stage]) -> dict[Field[Any], Any]:
         values: dict[Field[Any], Any] = {}
         for stage in stages:
             with self._inside(stage):
@@ -160,5 +177,9 @@ class Execution:
                 self.runtime.synchronize()
                 self._checks.read(wait=True)
                 self._check("check_output", stage, {key: values[key] for key in stage.provides if not key.streamed})
-            values |= {key: self._produced(stage, key, iter(values[key])) for key in stage.provides if key.streamed}
-        yield from values[result]
+            streams = {key: iter(values[key]) for key in stage.provides if key.streamed}
+            # Chunks that lie ready in a list need their stage's parts no longer.
+            if all(isinstance(chunks, type(iter([]))) for chunks in streams.values()):
+                self._release(stage, stage.uses)
+            values |= {key: self._produced(stage, key, chunks) for key, chunks in streams.items()}
+        return values

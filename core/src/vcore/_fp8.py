@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vcore.layers import AddNorm, FeedForward, Fusable
-from vcore.parts import DiT
 from vcore.runtime import Runtime
 
 FP8 = torch.float8_e4m3fn
@@ -65,14 +64,17 @@ def _converted(module: nn.Module) -> nn.Module:
     return module
 
 
-def announce(dit: DiT) -> None:
-    """Have the blocks' norms quantise their results in passing. It comes before warm-up, as it changes their kernel."""
-    for block in dit.repeated_blocks():
-        for layer in block.modules():
-            if isinstance(layer, AddNorm):
-                layer.feeds_fp8 = True
+def announce(block: nn.Module) -> None:
+    """Have a block's norms quantise their results in passing. It comes before warm-up, as it changes their kernel."""
+    for layer in block.modules():
+        if isinstance(layer, AddNorm):
+            layer.feeds_fp8 = True
 
 
-def convert(dit: DiT) -> int:
-    """Replace the linear layers of the loaded blocks whose sides are multiples of 16, and count them."""
-    return sum(isinstance(layer, Linear) for block in dit.repeated_blocks() for layer in _converted(block).modules())
+def convertible(block: nn.Module) -> list[Tensor]:
+    return [layer.weight for layer in block.modules() if isinstance(layer, nn.Linear) and _fits(layer)]
+
+
+def convert(block: nn.Module) -> int:
+    """Replace a loaded block's linear layers whose sides are multiples of 16, and count them. Subclasses are left."""
+    return sum(isinstance(layer, Linear) for layer in _converted(block).modules())

@@ -20,6 +20,8 @@ _KEYWORDS: dict[str, tuple[Any, str]] = {
     "model": (str | os.PathLike | None, "a hub id, a folder or a name"),
     "attention": (str | AttentionBackend | None, "a backend or its name"),
     "attention_options": (Mapping | None, "a mapping of options"),
+    "transformer": (str | os.PathLike | None, "a file's name"),
+    "transformer_2": (str | os.PathLike | None, "a file's name"),
     "preset": (str | None, "a name"),
     "model_options": (Mapping | None, "a mapping of options"),
     "teacache": (bool | Mapping | None, "True, False or a mapping of options"),

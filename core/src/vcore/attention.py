@@ -140,7 +140,7 @@ class SelfAttention(nn.Module):
         self.layer, self.heads, self.head_dim = layer, heads, head_dim
         self.weights: nn.Module | None = None
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, hidden: Tensor, attention: Attention) -> Tensor:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, hidden: Tensor | None, attention: Attention) -> Tensor:
         call = Call(
             attention.plan, attention.step, self.layer, hidden, self.weights, 0, attention.state, attention.negative
         )

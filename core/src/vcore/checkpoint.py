@@ -3,14 +3,15 @@
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from vcore import _hub
 from vcore._registry import hints, registry
+from vcore._single_file import read_single_file
 from vcore.errors import VcoreError, listing, suggest
 from vcore.files import read_json, user_path
 from vcore.tensorfile import StoredTensor, read_header
@@ -28,6 +29,8 @@ class Checkpoint:
     folder: Path
     hub_id: str | None = None
     notice: str = ""
+    single_files: Mapping[str, Path] = field(default_factory=dict, hash=False)
+    """Files that take the place of parts' own weights, by folder."""
 
     @classmethod
     def open(cls, source: str | os.PathLike[str] | None = None) -> Self:
@@ -55,6 +58,13 @@ class Checkpoint:
             )
         return checkpoint
 
+    def replacing(self, files: Mapping[str, str | os.PathLike[str]]) -> Self:
+        """The same checkpoint, with one file for the weights of each of some folders."""
+        paths = {folder: user_path(file).absolute() for folder, file in files.items()}
+        for path in paths.values():
+            read_header(path)
+        return replace(self, single_files=paths)
+
     def has(self, file: str) -> bool:
         return (self.folder / file).is_file()
 
@@ -67,7 +77,7 @@ class Checkpoint:
 
     def fetch(self, patterns: Sequence[str]) -> None:
         """Download the files that match, from the commit that the configuration came from."""
-        if self.hub_id:
+        if self.hub_id and patterns:
             _hub.fetch(self.hub_id, patterns, commit=self.folder.name)
 
     def _weight_map(self, part: str) -> dict[str, str]:
@@ -84,6 +94,8 @@ class Checkpoint:
 
     def weight_files(self, part: str) -> list[str]:
         """The files that may hold a part's weights: its shards, and the usual names of a single file."""
+        if part in self.single_files:
+            return []
         return [f"{part}/{name}" for name in (*sorted(set(self._weight_map(part).values())), *_WEIGHTS)]
 
     def tensor_names(self, part: str) -> Sequence[str]:
@@ -96,10 +108,15 @@ class Checkpoint:
 
     def fingerprint(self) -> str:
         """Tells checkpoints apart however they are named, by a hub's commit or by samples of a folder's files."""
-        if self.hub_id:
+        if self.hub_id and not self.single_files:
             return self.folder.name
-        digest = hashlib.sha256()
-        for path in sorted(path for path in self.folder.glob("*/*") if path.suffix in (".safetensors", ".json")):
+        digest = hashlib.sha256(self.folder.name.encode() if self.hub_id else b"")
+        own = (
+            []
+            if self.hub_id
+            else [path for path in self.folder.glob("*/*") if path.suffix in (".safetensors", ".json")]
+        )
+        for path in (*sorted(own), *self.single_files.values()):
             with suppress(OSError), path.open("rb") as file:
                 size = file.seek(0, os.SEEK_END)
                 for sample in range(64):
@@ -109,6 +126,8 @@ class Checkpoint:
 
     def tensors(self, part: str) -> dict[str, StoredTensor]:
         """Every tensor of a part whose files have been fetched."""
+        if part in self.single_files:
+            return read_single_file(self.single_files[part])
         shards = [f"{part}/{name}" for name in sorted(set(self._weight_map(part).values()))]
         single = [f"{part}/{name}" for name in _WEIGHTS if self.has(f"{part}/{name}")][:1]
         # Some trainers export one file and leave the base model's index beside it.

@@ -1,14 +1,22 @@
 """The stage that turns latents into frames on the host, as they come."""
 
+import itertools
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from vcore._latents import Undecoded
+from vcore._memory import is_shortage
+from vcore._tiles import LEAST_SIDE, decode_in_tiles
+from vcore.errors import OutOfMemory
 from vcore.stage import FRAMES, LATENTS, Frames, Run, Stage, State
 
 __all__ = ["Decode", "Decoder", "to_uint8"]
+
+log = logging.getLogger("vcore")
 
 
 class Decoder(Protocol):
@@ -42,7 +50,10 @@ def _send_to_host(frames: Tensor) -> Callable[[], Frames]:
 
 
 class Decode(Stage):
-    """Runs the part `decoder`, one chunk ahead of its consumer so that the device never waits."""
+    """Runs the part `decoder`, one chunk ahead of its consumer so that the device never waits.
+
+    If memory runs out, it starts again with the other weights dropped, and then in ever smaller tiles.
+    """
 
     name = "decode"
     needs = (LATENTS,)
@@ -50,18 +61,68 @@ class Decode(Stage):
     uses = ("decoder",)
 
     def run(self, state: State, run: Run) -> None:
-        state[FRAMES] = self._frames(state[LATENTS], run.part("decoder"), run)
+        state[FRAMES] = self._frames(state[LATENTS], run)
 
-    def _frames(self, chunks: Iterator[Tensor], decoder: Decoder, run: Run) -> Iterator[Frames]:
-        cache: dict[Any, Any] = {}
+    def _frames(self, chunks: Iterator[Tensor], run: Run) -> Iterator[Frames]:
+        seen: list[Tensor] = []
+
+        def whole() -> Iterator[Iterator[Tensor]]:
+            cache: dict[Any, Any] = {}
+            for index in itertools.count():
+                if index == len(seen):
+                    seen.extend(itertools.islice(chunks, 1))
+                if index == len(seen):
+                    return
+                yield _decoder(run).decode(seen[index], cache)
+
+        def tiled(side: int) -> Iterator[Iterator[Tensor]]:
+            yield decode_in_tiles(lambda tile: _decoder(run).decode(tile, {}), torch.cat(seen, 2), side)
+
+        done, side = 0, None
+        while True:
+            try:
+                for frames in self._send(whole() if side is None else tiled(side), done, run):
+                    done += len(frames)
+                    yield frames
+                return
+            except (RuntimeError, MemoryError) as error:
+                if not is_shortage(error):
+                    raise
+            seen.extend(chunks)
+            if run.make_room():
+                continue
+            side = (side or max(seen[0].shape[-2:])) // 2
+            if side < LEAST_SIDE or not _tileable(run):
+                failure = Undecoded("out of memory in the stage decode")
+                failure.latents = torch.cat([latents.cpu() for latents in seen], 2)
+                raise failure
+            log.warning(f"out of memory in decoding. Trying tiles of {side} latents, which changes the frames slightly")
+
+    def _send(self, groups: Iterator[Iterator[Tensor]], skip: int, run: Run) -> Iterator[Frames]:
+        """All frames but the first `skip`, which an earlier attempt has delivered."""
         done = 0
-        for latents in chunks:
+        for group in groups:
             waiting: Callable[[], Frames] | None = None
-            for pixels in decoder.decode(latents, cache):
+            for pixels in group:
                 done += len(pixels)
-                run.step(done, run.request.num_frames, "pixels", pixels)
-                ready, waiting = waiting, _send_to_host(to_uint8(pixels))
-                if ready:
-                    yield ready()
+                if done > skip:
+                    run.step(done, run.request.num_frames, "pixels", pixels)
+                    ready, waiting = waiting, _send_to_host(to_uint8(pixels[skip - done :]))
+                    if ready:
+                        yield ready()
             if waiting:
                 yield waiting()
+
+
+def _decoder(run: Run) -> Decoder:
+    try:
+        return run.part("decoder")
+    except OutOfMemory as error:  # Not even its weights fit, and the latents deserve saving all the more.
+        raise MemoryError from error
+
+
+def _tileable(run: Run) -> bool:
+    try:
+        return getattr(_decoder(run), "tileable", False)
+    except MemoryError:
+        return False

@@ -3,8 +3,10 @@
 import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-__all__ = ["Cancelled", "CheckFailed", "Problem", "VcoreError", "listing", "suggest"]
+__all__ = ["Cancelled", "CheckFailed", "OutOfMemory", "Problem", "VcoreError", "listing", "suggest"]
 
 
 class VcoreError(Exception):
@@ -13,6 +15,13 @@ class VcoreError(Exception):
 
 class Cancelled(VcoreError):
     """The progress callback asked to stop."""
+
+
+class OutOfMemory(VcoreError):
+    """If only decoding failed, `latents` holds the finished latents, and `file` is where they were saved."""
+
+    latents: Any = None
+    file: Path | None = None
 
 
 @dataclass(frozen=True)

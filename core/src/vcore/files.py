@@ -6,16 +6,26 @@ import json
 import logging
 import os
 import secrets
+import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from vcore.errors import VcoreError
 
-__all__ = ["atomic_write", "check_writable", "parse_json", "read_json", "read_text", "user_path"]
+__all__ = [
+    "atomic_folder",
+    "atomic_write",
+    "cache_folder",
+    "check_writable",
+    "parse_json",
+    "read_json",
+    "read_text",
+    "user_path",
+]
 
 log = logging.getLogger("vcore")
 
@@ -35,6 +45,11 @@ _MARKS = (
 def user_path(path: str | os.PathLike[str]) -> Path:
     """With `~` expanded. `~name` stays as it is unless there is such a user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises)
+
+
+def cache_folder() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vcore")
+    return Path(os.environ.get("VCORE_CACHE_DIR") or home)
 
 
 def _decode(data: bytes, path: Path) -> str:
@@ -126,3 +141,29 @@ def atomic_write(path: Path, overwrite: bool = False) -> Iterator[Path]:
         raise VcoreError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path, overwrite: bool = False, ours: Collection[str] | None = None) -> Iterator[Path]:
+    """As `atomic_write`, for a folder. One that holds anything but the names in `ours` is never replaced."""
+    path = path.absolute()
+    partial, old = (path.with_name(f".vcore-{secrets.token_hex(6)}.{state}") for state in ("partial", "old"))
+    try:
+        names = [entry.name for entry in path.iterdir()] if os.path.lexists(path) else []
+        if names and not overwrite:
+            raise _exists(path)
+        if ours is not None and (others := sorted(set(names) - set(ours))):
+            raise VcoreError(f"{path} holds other files, such as {others[0]}, and is not replaced. Choose another name")
+        partial.mkdir(parents=True)
+        yield partial
+        for file in filter(Path.is_file, partial.rglob("*")):
+            with file.open("rb") as opened:
+                os.fsync(opened.fileno())
+        if names:
+            path.rename(old)
+        partial.replace(path)
+        shutil.rmtree(old, ignore_errors=True)
+    except OSError as error:
+        raise VcoreError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

@@ -111,7 +111,7 @@ class Model(Configurable, ABC):
     def geometry(self, request: Request) -> Geometry: ...
 
     def working_memory(self, request: Request, runtime: Runtime) -> Mapping[str, int]:
-        """Roughly the most bytes that each part needs on the device beside its weights, while it runs.
+        """Roughly the most bytes that each part needs on the device beside its weights, while it runs on fused kernels.
 
         Placement rests on these. A DiT that is not listed is estimated from its geometry, and other parts as small.
         """

@@ -1,7 +1,7 @@
 """The loadable parts of a model: DiTs, encoders, decoders and tokenizers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -12,7 +12,7 @@ from torch import nn
 from vcore.checkpoint import Checkpoint
 from vcore.errors import VcoreError
 from vcore.files import LFS_ADVICE, LFS_POINTER
-from vcore.namemap import NameMap
+from vcore.namemap import NameMap, Piece
 from vcore.runtime import Runtime
 from vcore.tensorfile import StoredTensor
 from vcore.weights import check_tensors, load_weights
@@ -68,17 +68,27 @@ class Weights(Part):
         """Where the tensors lie. Override this and `files` for a file with an unusual name."""
         return checkpoint.tensors(self.folder)
 
+    def naming(self, stored: Collection[str]) -> NameMap:
+        """The name map that explains most of a file's tensors."""
+        ours, maps = dict(self.module.named_parameters()), [self.names, *self.other_names.values()]
+        return max(maps, key=lambda names: len({piece.stored for piece in names.pieces(ours)}.intersection(stored)))
+
+    def pieces(self, checkpoint: Checkpoint) -> tuple[list[Piece], Mapping[str, StoredTensor]]:
+        """How the module's parameters lie in the files, after checking that they do."""
+        stored, where = self.stored(checkpoint), checkpoint.folder / self.folder
+        file = checkpoint.single_files.get(self.folder)
+        names = self.naming(stored) if file else self.names
+        return check_tensors(self.module, names, stored, f"{file}, for {where}," if file else str(where)), stored
+
+    def dtype_of(self, name: str, runtime: Runtime) -> torch.dtype:
+        exact = any(fnmatchcase(name, pattern) for pattern in self.float32)
+        return torch.float32 if exact else self.dtype or runtime.dtype
+
     def check(self, checkpoint: Checkpoint) -> None:
-        check_tensors(self.module, self.names, self.stored(checkpoint), str(checkpoint.folder / self.folder))
+        self.pieces(checkpoint)
 
     def load(self, checkpoint: Checkpoint, runtime: Runtime) -> nn.Module:
-        def dtype_of(name: str) -> torch.dtype:
-            exact = any(fnmatchcase(name, pattern) for pattern in self.float32)
-            return torch.float32 if exact else self.dtype or runtime.dtype
-
-        stored = self.stored(checkpoint)
-        pieces = check_tensors(self.module, self.names, stored, str(checkpoint.folder / self.folder))
-        load_weights(self.module, pieces, stored, runtime.device, dtype_of)
+        load_weights(self.module, *self.pieces(checkpoint), runtime.device, lambda name: self.dtype_of(name, runtime))
         if self.finish:
             self.finish(self.module)
         return self.module.eval()

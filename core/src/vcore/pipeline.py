@@ -13,21 +13,31 @@ from torch import Tensor
 
 from vcore import _fp8, _loading
 from vcore._defaults import Defaults, read_stored
-from vcore._execution import Execution, report
+from vcore._execution import Callback, Execution, report
+from vcore._latents import Given, Undecoded, read_latents, request_for
+from vcore._placement import Demand, Placement
+from vcore._planner import Planner
 from vcore._selection import check_keywords, choose_backend, choose_model, choose_validators, make
+from vcore._store import Store
 from vcore.attention import AttentionBackend, Case, Shortcut
 from vcore.checkpoint import Checkpoint
 from vcore.errors import Problem, VcoreError, suggest
+from vcore.files import user_path
+from vcore.lora import Lora, parse_loras
 from vcore.parts import Part, Weights
 from vcore.request import Request
 from vcore.runtime import Runtime, triton_obstacle
-from vcore.stage import FRAMES, LATENTS, Progress, Stage, check_wiring
+from vcore.stage import FRAMES, LATENTS, Frames, Stage, check_wiring
 from vcore.teacache import TeaCache, choose_options
 from vcore.video import Stream, Video
 
 __all__ = ["Pipeline", "load"]
 
 log = logging.getLogger("vcore")
+
+
+def _described(lora: Lora) -> dict[str, Any]:
+    return {"file": lora.file, "strength": lora.strength, **({"expert": lora.expert} if lora.expert else {})}
 
 
 class Pipeline:
@@ -41,6 +51,10 @@ class Pipeline:
     kernels: "triton" for fused kernels, "torch" for none, or "auto".
     quantize: "fp8" for FP8 linear layers in the DiT's blocks. Lossy.
     teacache: True, or a mapping of options, to skip steps. Lossy.
+    lora: `FILE[:STRENGTH][@EXPERT]`, a (file, strength), a `Lora`, or a list of those.
+    transformer, transformer_2: one safetensors file that replaces that DiT's weights.
+    max_memory: the most device memory to use, in GiB or as a text such as "16GiB".
+    placement: "resident", "turns" or "streamed"; "auto" takes the fastest that fits.
     stages: stages to add, as registered names, as objects, or as a mapping from names to options.
     validators: False for none, or a mapping from names to options or False.
     """
@@ -60,6 +74,11 @@ class Pipeline:
         teacache: bool | Mapping[str, Any] = False,
         stages: Sequence[str | Stage] | Mapping[str, Mapping[str, Any]] = (),
         validators: bool | Mapping[str, bool | Mapping[str, Any]] = True,
+        lora: Any = None,
+        transformer: str | os.PathLike[str] | None = None,
+        transformer_2: str | os.PathLike[str] | None = None,
+        max_memory: str | float | None = None,
+        placement: str = "auto",
     ) -> None:
         check_keywords(locals())
         self.runtime = Runtime.choose(device, dtype)
@@ -74,7 +93,9 @@ class Pipeline:
         self._kernels, self._quantize = kernels, quantize
         self._validators = choose_validators(validators)
 
-        self.checkpoint = Checkpoint.open(model)
+        self._planner = Planner(self.runtime, placement, max_memory)
+        files = {"transformer": transformer, "transformer_2": transformer_2}
+        self.checkpoint = Checkpoint.open(model).replacing({name: f for name, f in files.items() if f is not None})
         stored = read_stored(self.checkpoint)
         self._family, self.model = choose_model(self.checkpoint, {**stored.model_options, **(model_options or {})})
         self._defaults = Defaults(self.model, stored, preset)
@@ -100,16 +121,17 @@ class Pipeline:
             self._stages = stage.place(self._stages)
         check_wiring(self._stages)
 
-        self._unloaded: Mapping[str, Part] | None = None
-        self._loaded: dict[str, Any] | None = None
-        self._fused = self._fetched = False
+        self._placement: Placement | None = None
+        self._loras = parse_loras(lora)
+        if self._loras:
+            self.set_lora(self._loras)
 
     def request(self, prompt: str, **settings: Any) -> Request:
         """Apply the defaults and every check that needs no weights. Takes the keywords of `generate`."""
         request = self._defaults.resolve({"prompt": prompt, **settings})
         report(self._problems(request), "request")
         if settings.get("negative_prompt") and not request.guided:
-            log.warning("the negative prompt has no effect unless guidance_scale is above 1")
+            log.warning(f"the negative prompt has no effect unless {request.cfg_setting} is above 1")
         if request.image and abs(request.image.width / request.image.height * request.height / request.width - 1) > 0.1:
             log.warning(
                 f"the image ({request.image.height} x {request.image.width}) will be stretched to {request.height} x "
@@ -137,68 +159,85 @@ class Pipeline:
             if why := self._backend.unsupported(self._case(request)):
                 yield Problem("attention", f"a case that {self._attention} supports", f"that {why}")
 
-    def _parts(self) -> Mapping[str, Part]:
-        if self._unloaded is None:
-            parts = _loading.build_parts(self.model, self._backend, self.runtime)
-            check_wiring(self._stages, parts)
-            self._unloaded = {name: part for name, part in parts.items() if any(name in s.uses for s in self._stages)}
-            self._fused = _loading.wants_fusing(self._kernels, self._unloaded, self.runtime)
-        return self._unloaded
+    @functools.cached_property
+    def _parts(self) -> Store:
+        store = Store(self.model, self._backend, self.runtime, self._stages, self._kernels, bool(self._quantize))
+        for folder in self.checkpoint.single_files.keys() - {target.folder for target in store.targets.values()}:
+            raise VcoreError(f"this model has no {folder} for a file to replace")
+        return store
+
+    def set_lora(self, lora: Any) -> None:
+        """Replace the LoRAs by those given, in any form that `load` takes; None removes them.
+
+        The base weights are read from their files again, and come back bit for bit. After an error nothing has changed.
+        """
+        loras = parse_loras(lora)
+        self._parts.set_loras(loras)
+        self._loras = loras
 
     def check_files(self) -> None:
         """Fetch the files if they are on a hub, and check every tensor's name and shape, without loading any."""
-        if self._loaded is None:
-            self._check_parts(Part)
+        self._check_parts(self._parts.names, Part)
 
-    def _check_parts(self, kind: type) -> None:
-        parts = self._parts()
-        if not self._fetched:
-            self.checkpoint.fetch([pattern for part in parts.values() for pattern in part.files(self.checkpoint)])
-            self._fetched = True
-        _loading.drop_absent_weights(parts, self._backend, self.checkpoint)
+    def _check_parts(self, names: Sequence[str], kind: type) -> None:
+        store = self._parts
         try:
-            for part in parts.values():
-                if isinstance(part, kind):
-                    part.check(self.checkpoint)
+            store.check(names, kind)
         except VcoreError as error:
-            trained_for = self.model.checkpoint_attention()
-            if trained_for in (None, self._attention):
+            if (trained_for := self.model.checkpoint_attention()) in (None, self._attention):
                 raise
             raise VcoreError(
                 f"this checkpoint is for the attention {trained_for}, not {self._attention}: {error}"
             ) from None
 
-    def load_weights(self) -> Self:
-        if self._loaded is None:
-            try:
-                self._check_parts(Weights)
-                self._loaded, self._fused = _loading.load_parts(
-                    self._parts(), self._backend, self.checkpoint, self.runtime, self._kernels, bool(self._quantize)
-                )
-            except BaseException:
-                self._unloaded = None  # Frees what did load, so that another attempt starts clean.
-                raise
+    def _place(self, request: Request | None, stages: Sequence[Stage]) -> tuple[Demand, Placement, float]:
+        """Without a request, the plan is for the model's default one, and nothing is refused."""
+        store, planned = self._parts, request or self._defaults.typical()
+        demand = self._planner.demand(planned, self.model, store, stages, self._shortcut is not None)
+        placement, room = self._planner.plan(demand, store)
+        if request:
+            self._planner.check(demand, placement, room, stages)
+        return demand, placement, room
+
+    def memory(self, request: Request) -> dict[str, Any]:
+        """The placement that a request would get now, and the estimates behind it, as JSON values."""
+        return self._planner.describe(*self._place(request, self._stages))
+
+    def _prepare(self, request: Request | None, stages: Sequence[Stage]) -> Placement:
+        names = [name for name in self._parts.names if any(name in stage.uses for stage in stages)]
+        demand, placement, _ = self._place(request, stages)  # Before a download, since it may refuse.
+        self._check_parts(names, Weights)
+        log.info(f"placement: {demand.kind(placement)}")
+        self._parts.start(names, placement)
+        self._placement = placement if stages is self._stages else self._placement
+        return placement
+
+    def load_weights(self, request: Request | None = None) -> Self:
+        """Load the parts that stay on the device for a request, by default the model's own. Others load in turn."""
+        self._prepare(request, self._stages)
         return self
 
     def part(self, name: str) -> Any:
-        """A loaded part of the model, such as its DiT."""
-        loaded = self.load_weights()._loaded or {}
-        if name not in loaded:
-            raise VcoreError(f"this model has no part named {name!r}. {suggest(name, loaded)}")
-        return loaded[name]
+        """A loaded part of the model, such as its DiT. From now on it stays on the device, until `set_lora`."""
+        if name not in self._parts.names:
+            raise VcoreError(f"this model has no part named {name!r}. {suggest(name, self._parts.names)}")
+        loaded = self._parts.take(name, self._placement or self._prepare(None, self._stages))
+        loaded.lent = True
+        return loaded.value
 
     def describe(self, request: Request) -> dict[str, Any]:
         """Everything that decides the video, as JSON values. Saved videos carry this in their metadata."""
-        self._parts()
         return {
             "model": self.checkpoint.name,
+            **{folder: str(file) for folder, file in self.checkpoint.single_files.items()},
+            **({"lora": [_described(lora) for lora in self._loras]} if self._loras else {}),
             "family": self._family,
             "preset": self._defaults.preset.name,
             "model_options": self.model.options.model_dump(mode="json", exclude_none=True),
             **request.model_dump(mode="json", exclude_none=True),
             "device": str(self.runtime.device),
             "dtype": str(self.runtime.dtype).removeprefix("torch."),
-            "kernels": "triton" if self._fused else "torch",
+            "kernels": "triton" if self._parts.fused else "torch",
             "attention": self._attention,
             "attention_options": self._backend.options.model_dump(mode="json", exclude_none=True),
             "attention_kernel": self._backend.kernel(self._case(request)),
@@ -211,7 +250,7 @@ class Pipeline:
         self,
         prompt: str | Request,
         settings: Mapping[str, Any],
-        callback: Callable[[Progress], object] | None,
+        callback: Callback | None,
         latents: list[Tensor] | None = None,
     ) -> Execution:
         if not isinstance(prompt, Request):
@@ -220,13 +259,19 @@ class Pipeline:
             raise VcoreError(f"a Request already holds every setting, so leave out {', '.join(settings)}")
         else:
             report(self._problems(request := prompt), "request")
-        parts = self.load_weights()._loaded or {}
+        return self._execution(request, self._stages, callback, latents)
+
+    def _execution(
+        self, request: Request, stages: Sequence[Stage], callback: Callback | None, latents: list[Tensor] | None = None
+    ) -> Execution:
+        placement = self._prepare(request, stages)
         log.info(f"attention: {self._attention} on {self._backend.kernel(self._case(request))}")
         return Execution(
             request,
             self.model,
             self.runtime,
-            parts,
+            self._parts,
+            placement,
             self._plan,
             self._backend,
             self._shortcut,
@@ -235,25 +280,44 @@ class Pipeline:
             latents,
         )
 
-    def _stream(self, execution: Execution) -> Stream:
-        return Stream(execution.chunks(self._stages, FRAMES), self.describe(execution.request), execution.timings)
+    def _stream(self, execution: Execution, stages: Sequence[Stage] = (), given: Mapping[str, Any] = {}) -> Stream:
+        settings = given or self.describe(execution.request)
 
-    def denoise(
-        self, prompt: str | Request, *, callback: Callable[[Progress], object] | None = None, **settings: Any
-    ) -> Tensor:
+        def frames() -> Iterator[Frames]:
+            try:
+                yield from execution.chunks(stages or self._stages, FRAMES)
+            except Undecoded as failure:
+                failure.record = {"source": self.checkpoint.hub_id or str(self.checkpoint.folder), "settings": settings}
+                raise
+
+        return Stream(frames(), settings, execution.timings)
+
+    def denoise(self, prompt: str | Request, *, callback: Callback | None = None, **settings: Any) -> Tensor:
         """The latents of `generate`, without decoding them."""
         stages = list(itertools.takewhile(lambda stage: FRAMES not in stage.provides, self._stages))
         return torch.cat(list(self._start(prompt, settings, callback).chunks(stages, LATENTS)), 2)
 
-    def stream(
-        self, prompt: str | Request, *, callback: Callable[[Progress], object] | None = None, **settings: Any
+    def decode(
+        self, latents: Tensor | str | os.PathLike[str], *, callback: Callback | None = None, fps: float | None = None
     ) -> Stream:
+        """The frames of latents from `denoise`, or of a file that a failed run saved. Only the decoder loads."""
+        latents, settings = (latents, {}) if isinstance(latents, Tensor) else read_latents(user_path(latents))
+        fps = settings.get("fps") if fps is None else fps
+        request = request_for(latents, self.model, self._defaults.typical(**({} if fps is None else {"fps": fps})))
+        stages = [Given(latents), *itertools.dropwhile(lambda stage: FRAMES not in stage.provides, self._stages)]
+        check_wiring(stages)
+        settings = {
+            "model": self.checkpoint.name,
+            **settings,
+            **request.model_dump(include={"height", "width", "num_frames", "fps"}),
+        }
+        return self._stream(self._execution(request, stages, callback), stages, settings)
+
+    def stream(self, prompt: str | Request, *, callback: Callback | None = None, **settings: Any) -> Stream:
         """The frames of `generate`, in chunks as they are decoded."""
         return self._stream(self._start(prompt, settings, callback))
 
-    def generate(
-        self, prompt: str | Request, *, callback: Callable[[Progress], object] | None = None, **settings: Any
-    ) -> Video:
+    def generate(self, prompt: str | Request, *, callback: Callback | None = None, **settings: Any) -> Video:
         """Make one video.
 
         The settings are diffusers': negative_prompt, height, width, num_frames, num_inference_steps, guidance_scale,

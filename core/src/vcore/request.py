@@ -1,6 +1,6 @@
 """One video's settings, after all defaults have been applied."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import pydantic
 import torch
@@ -25,6 +25,8 @@ class Request(Options):
     """A model that takes further settings subclasses this."""
 
     model_config = pydantic.ConfigDict(arbitrary_types_allowed=True)
+    cfg_setting: ClassVar[str] = "guidance_scale"
+    """The setting that turns classifier-free guidance on, for messages."""
 
     prompt: _Text
     negative_prompt: _Text = ""

@@ -96,7 +96,10 @@ class Run(Protocol):
         """A CPU generator that starts from the request's seed."""
 
     def part(self, name: str) -> Any:
-        """A loaded part that the stage lists in `uses`."""
+        """A loaded part that the stage lists in `uses`, until the stage ends or takes another DiT in place of this."""
+
+    def make_room(self) -> bool:
+        """Drop from the device the weights that no stage holds, and say whether there were any."""
 
     def attention(self, geometry: Geometry, negative: bool = False) -> Attention:
         """The chosen backend with fresh state. Take one for each CFG branch and expert."""

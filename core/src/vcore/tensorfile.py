@@ -8,23 +8,28 @@ from pathlib import Path
 from vcore.errors import VcoreError
 from vcore.files import LFS_ADVICE, LFS_POINTER
 
-__all__ = ["FLOATS", "StoredTensor", "read_header"]
+__all__ = ["FLOATS", "StoredTensor", "read_header", "read_metadata"]
 
 MAX_HEADER_BYTES = 100 << 20
 # The formats that hold weights as they are: PyTorch's name for each, and its size.
 FLOATS = {"F64": ("float64", 8), "F32": ("float32", 4), "F16": ("float16", 2), "BF16": ("bfloat16", 2)}
+EIGHT_BITS = {"F8_E4M3": ("float8_e4m3fn", 1), "F8_E5M2": ("float8_e5m2", 1)}
+NUMBERS = {**FLOATS, **EIGHT_BITS, "I64": ("int64", 8), "I32": ("int32", 4), "I16": ("int16", 2)}
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """The weights are the stored values times `scale`. FP8 values load only if it is known."""
+
     path: Path
     dtype: str
     shape: tuple[int, ...]
     offset: int
+    scale: float | None = None
 
 
-def read_header(path: Path) -> dict[str, StoredTensor]:
-    """Where each tensor lies in a file, after checking that all of them are there."""
+def _header(path: Path) -> tuple[bytes, int]:
+    """The header, and the size of the file."""
     try:
         size = path.stat().st_size
         with path.open("rb") as file:
@@ -33,22 +38,34 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
                 raise VcoreError(f"{path} {LFS_ADVICE}")
             length = int.from_bytes(start[:8], "little")
             if size > 8 and (length > MAX_HEADER_BYTES or start[8:9] != b"{"):
-                raise VcoreError(f"{path} is not a safetensors file")
+                pickled = ". vcore does not open pickled weights; convert them" * start.startswith((b"PK", b"\x80"))
+                raise VcoreError(f"{path} is not a safetensors file{pickled}")
             if size < 8 + max(length, 1):
                 raise VcoreError(f"{path} is truncated: it has only {size:,} bytes. Download it again")
             file.seek(8)
-            header = file.read(length)
+            return file.read(length), size
     except OSError as error:
         raise VcoreError(f"cannot read {path}: {error.strerror}") from None
 
-    tensors, needed = {}, 0
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """The texts that a file holds beside its tensors."""
+    read_header(path)
+    metadata = json.loads(_header(path)[0]).get("__metadata__")
+    return {key: text for key, text in metadata.items() if isinstance(text, str)} if isinstance(metadata, dict) else {}
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    """Where each tensor lies in a file, after checking that all of them are there."""
+    header, size = _header(path)
+    tensors, needed, length = {}, 0, len(header)
     try:
         for name, entry in json.loads(header).items():
             if name == "__metadata__":
                 continue
             (begin, end), shape, dtype = entry["data_offsets"], tuple(entry["shape"]), entry["dtype"]
             whole = all(isinstance(number, int) and number >= 0 for number in (begin, end, *shape))
-            if not whole or (dtype in FLOATS and end - begin != math.prod(shape) * FLOATS[dtype][1]):
+            if not whole or (dtype in NUMBERS and end - begin != math.prod(shape) * NUMBERS[dtype][1]):
                 raise ValueError(f"the size of {name} does not fit its shape")
             tensors[name] = StoredTensor(path, dtype, shape, 8 + length + begin)
             needed = max(needed, 8 + length + end)

@@ -1,6 +1,7 @@
 """What a pipeline returns."""
 
 import os
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,9 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from vcore._latents import Undecoded
 from vcore.errors import VcoreError
+from vcore.files import cache_folder, user_path
 from vcore.media.write import write_video
 from vcore.stage import Frames
 
@@ -36,16 +39,23 @@ class Stream:
     def __init__(self, chunks: Iterator[Frames], settings: Mapping[str, Any], timings: Mapping[str, float]) -> None:
         self._chunks, self.settings, self.timings = chunks, settings, timings
         self._started = False
+        self._latents_stem: Path | None = None
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Frames:
         self._started = True
-        return next(self._chunks)
+        try:
+            return next(self._chunks)
+        except Undecoded as failure:
+            raise failure.saved(
+                self._latents_stem or cache_folder() / "latents" / time.strftime("%Y%m%d-%H%M%S")
+            ) from None
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """As `Video.save`, but each chunk is encoded while the next is decoded, and none is kept."""
         if self._started:
             raise VcoreError("some frames of this stream have been taken already, so it cannot be saved whole")
+        self._latents_stem = user_path(path).absolute().parent / Path(path).stem
         return write_video(Path(path), self, self.settings, overwrite)

@@ -1,23 +1,69 @@
-"""Streams safetensors files into a module that was built on the meta device."""
+"""Reads and writes safetensors files, and streams them into a module that was built on the meta device."""
 
+import json
 import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from vcore.errors import VcoreError, listing
+from vcore.files import atomic_write
 from vcore.namemap import NameMap, Piece
-from vcore.tensorfile import FLOATS, StoredTensor
+from vcore.tensorfile import EIGHT_BITS, FLOATS, NUMBERS, StoredTensor
 
-__all__ = ["check_tensors", "load_weights"]
+__all__ = ["check_tensors", "load_weights", "read_tensor", "write_tensors"]
 
 # Each reader holds one buffer, and that is all the host memory that loading onto a GPU takes.
 _BUFFER_BYTES = 32 << 20
 _READERS = 8
+
+
+def _read_into(data: Tensor, source: StoredTensor, offset: int) -> Tensor:
+    """Fill the bytes `data`, and return them as the stored numbers."""
+    try:
+        with source.path.open("rb") as file:
+            file.seek(offset)
+            if file.readinto(data.numpy().data) != len(data):
+                raise VcoreError(f"{source.path} shrank while it was being read")
+    except OSError as error:
+        raise VcoreError(f"cannot read {source.path}: {error.strerror}") from None
+    return data.view(getattr(torch, NUMBERS[source.dtype][0]))
+
+
+def read_tensor(source: StoredTensor) -> Tensor:
+    """One tensor on the CPU, as it is stored."""
+    if source.dtype not in NUMBERS:
+        raise VcoreError(f"{source.path} holds a tensor of the type {source.dtype}, which cannot be read")
+    data = torch.empty(math.prod(source.shape) * NUMBERS[source.dtype][1], dtype=torch.uint8)
+    return _read_into(data, source, source.offset).view(source.shape) if len(data) else torch.empty(source.shape)
+
+
+def write_tensors(
+    path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None, overwrite: bool = False
+) -> None:
+    """Write a safetensors file, whole or not at all, with one tensor at a time in host memory."""
+    codes = {getattr(torch, name): code for code, (name, _) in NUMBERS.items()}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
+    # The widest types come first, so that every tensor is aligned.
+    names, end = sorted(tensors, key=lambda name: -tensors[name].itemsize), 0
+    for name in names:
+        tensor, start, end = tensors[name], end, end + tensors[name].nbytes
+        header[name] = {"dtype": codes[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with atomic_write(path, overwrite) as partial, partial.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            file.write(tensors[name].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+def _loadable(tensor: StoredTensor) -> bool:
+    return tensor.dtype in FLOATS or (tensor.dtype in EIGHT_BITS and tensor.scale is not None)
 
 
 def check_tensors(module: nn.Module, names: NameMap, stored: Mapping[str, StoredTensor], where: str) -> list[Piece]:
@@ -38,7 +84,7 @@ def check_tensors(module: nn.Module, names: NameMap, stored: Mapping[str, Stored
             if stored[name].shape != wanted[name]
         ],
         "quantised tensors, which cannot be loaded": [
-            f"{name} is {stored[name].dtype}" for name in present if stored[name].dtype not in FLOATS
+            f"{name} is {stored[name].dtype}" for name in present if not _loadable(stored[name])
         ],
     }
     if lines := [f"{fault}: {listing(items, 5)}" for fault, items in faults.items() if items]:
@@ -48,7 +94,7 @@ def check_tensors(module: nn.Module, names: NameMap, stored: Mapping[str, Stored
 
 def _spans(piece: Piece, source: StoredTensor, target: Tensor) -> Iterator[tuple[StoredTensor, int, Tensor]]:
     """Cut a piece into reads that fit a buffer: the source, a file offset, and where the values go."""
-    row, itemsize = math.prod(source.shape[1:]), FLOATS[source.dtype][1]
+    row, itemsize = math.prod(source.shape[1:]), NUMBERS[source.dtype][1]
     flat = target.view(-1)[piece.our_row * row : (piece.our_row + piece.rows) * row]
     step = _BUFFER_BYTES // itemsize
     for start in range(0, len(flat), step):
@@ -62,22 +108,18 @@ def load_weights(
     device: torch.device,
     dtype_of: Callable[[str], torch.dtype],
 ) -> None:
-    """Give every parameter of `module` its stored value on `device`. Tied parameters stay tied."""
-    meta = dict(module.named_parameters())
+    """Give the parameters that `pieces` cover their stored values on `device`. Tied parameters stay tied."""
+    wanted = {piece.ours for piece in pieces}
+    meta = {name: parameter for name, parameter in module.named_parameters() if name in wanted}
     values = {name: torch.empty(p.shape, dtype=dtype_of(name), device=device) for name, p in meta.items()}
     local = threading.local()
 
     def read(source: StoredTensor, offset: int, target: Tensor) -> None:
         if not hasattr(local, "buffer"):
             local.buffer = torch.empty(_BUFFER_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
-        dtype, itemsize = FLOATS[source.dtype]
-        data = local.buffer[: len(target) * itemsize]
-        with source.path.open("rb") as file:
-            file.seek(offset)
-            if file.readinto(data.numpy()) != len(data):
-                raise VcoreError(f"{source.path} shrank while it was being read")
         # Converting after the transfer leaves the casts to the device.
-        target.copy_(data.view(getattr(torch, dtype)).to(device))
+        data = _read_into(local.buffer[: len(target) * NUMBERS[source.dtype][1]], source, offset).to(device)
+        target.copy_(data if source.scale is None else data.float().mul_(source.scale))
 
     spans = [span for piece in pieces for span in _spans(piece, stored[piece.stored], values[piece.ours])]
     spans.sort(key=lambda span: (span[0].path, span[1]))
@@ -87,4 +129,4 @@ def load_weights(
     loaded = {id(meta[name]): nn.Parameter(value, requires_grad=False) for name, value in values.items()}
     for owner in module.modules():
         for name, parameter in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
-            setattr(owner, name, loaded[id(parameter)])
+            setattr(owner, name, loaded.get(id(parameter), parameter))

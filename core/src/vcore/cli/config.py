@@ -20,6 +20,8 @@ _ALIASES = {
     "text": "prompt",
     "steps": "num_inference_steps",
     "image_path": "image",
+    "loras": "lora",
+    "lora_path": "lora",
     "model_path": "model",
     "output_path": "output",
     "sp_size": "num_gpus",
@@ -89,7 +91,15 @@ def _beside(folder: Path, key: str, value: Any) -> Any:
     if isinstance(value, dict):
         return {inner: _beside(folder, f"{key}.{inner}", item) for inner, item in value.items()}
     name = setting_name(key)
-    names_file = name in ("image", "prompts") or (name.startswith("attention") and "." in name)
+    if name == "lora" and isinstance(value, list):
+        return [_beside(folder, name, item) for item in value]
+    if name in ("lora", "lora.file") and isinstance(value, str):
+        from vcore.lora import split_suffixes
+
+        beside = str(folder / user_path(value))
+        return beside if value and os.path.lexists(split_suffixes(beside)["file"]) else value
+    files = ("image", "prompts", "transformer", "transformer_2")
+    names_file = name in files or (name.startswith("attention") and "." in name)
     found = names_file and isinstance(value, str) and os.path.isfile(folder / user_path(value))  # noqa: PTH113
     return str(folder / user_path(value)) if found else value
 

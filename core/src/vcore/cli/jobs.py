@@ -52,6 +52,7 @@ class Job:
     settings: Mapping[str, Any]
     path: Path
     seconds_saved: float
+    pixels: int
     finished: bool = False
 
 
@@ -65,6 +66,10 @@ def _about(where: str) -> Iterator[None]:
         raise VcoreError(f"{where}: {error}") from error
 
 
+def _cost(pipe: Pipeline, request: Request) -> tuple[float, int]:
+    return seconds_saved(request, pipe.model.geometry(request)), request.num_frames * request.height * request.width
+
+
 def _one_job(pipe: Pipeline, settings: Mapping[str, Any], options: RunOptions) -> Job:
     request = pipe.request(**settings)
     path = user_path(options.output or ".")
@@ -73,7 +78,7 @@ def _one_job(pipe: Pipeline, settings: Mapping[str, Any], options: RunOptions) -
     elif options.format and path.suffix.lower() != f".{options.format}":
         raise VcoreError(f"--format {options.format} disagrees with the name {path}")
     check_output(path, request.num_frames, request.fps, options.overwrite)
-    return Job("", {**settings, "seed": request.seed}, path, seconds_saved(request, pipe.model.geometry(request)))
+    return Job("", {**settings, "seed": request.seed}, path, *_cost(pipe, request))
 
 
 def _row_jobs(pipe: Pipeline, rows: list[Row], settings: Mapping[str, Any], options: RunOptions) -> list[Job]:
@@ -88,8 +93,7 @@ def _row_jobs(pipe: Pipeline, rows: list[Row], settings: Mapping[str, Any], opti
         if not finished:
             with _about(row.where):
                 check_output(path, request.num_frames, request.fps, options.overwrite)
-        saved = seconds_saved(request, pipe.model.geometry(request))
-        jobs.append(Job(row.where, {**own, "seed": request.seed}, path, saved, finished))
+        jobs.append(Job(row.where, {**own, "seed": request.seed}, path, *_cost(pipe, request), finished))
     return jobs
 
 
@@ -99,9 +103,24 @@ def _print_plan(pipe: Pipeline, jobs: list[Job]) -> None:
     plans = []
     for job in jobs:
         image = {"image": str(job.settings["image"])} if "image" in job.settings else {}
-        plan = pipe.describe(pipe.request(**job.settings))
+        request = pipe.request(**job.settings)
+        plan = {**pipe.describe(request), "memory": pipe.memory(request)}
         plans.append({**plan, **image, "output": str(job.path), **({"finished": job.finished} if job.where else {})})
     show(json.dumps(plans if jobs[0].where else plans[0], indent=2, ensure_ascii=False))
+
+
+def _say_placement(memory: Mapping[str, Any]) -> None:
+    parts, kind = memory["parts"], memory["placement"]
+    if memory["available_gib"] is None and kind == "resident":
+        return
+    streamed = [f"{part['streamed_blocks']} blocks of {n}" for n, part in parts.items() if "streamed_blocks" in part]
+    words = {
+        "resident": "everything resident",
+        "turns": "components in turn",
+        "streamed": f"{' and '.join(streamed)} streamed from {memory['pinned_host_gib']:g} GiB of host memory",
+    }
+    available = "" if memory["available_gib"] is None else f" of {memory['available_gib']:g}"
+    say(f"placement: {words[kind]}; about {memory['estimate_gib']:g}{available} GiB")
 
 
 def _make(pipe: Pipeline, job: Job, overwrite: bool, timings: dict[str, float]) -> None:
@@ -136,10 +155,13 @@ def run_jobs(values: Mapping[str, Any]) -> None:
     if len(waiting) < len(jobs):
         say(f"skipping {len(jobs) - len(waiting)} of {len(jobs)} rows, which are finished")
     if waiting:
+        # The largest video is the one that a cap would refuse, and that should come before any work.
+        pipe.memory(pipe.request(**max(waiting, key=lambda job: job.pixels).settings))
+        _say_placement(pipe.memory(first := pipe.request(**waiting[0].settings)))
         if pipe.checkpoint.hub_id:
             pipe.check_files()  # Outside the progress display, since a download draws its own.
         with showing_progress("load"):
-            pipe.load_weights()
+            pipe.load_weights(first)
     for job in waiting:
         _make(pipe, job, options.overwrite, {"load": time.perf_counter() - started} if job is waiting[0] else {})
     return None

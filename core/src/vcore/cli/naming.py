@@ -12,6 +12,7 @@ from pathlib import Path
 
 from vcore.errors import VcoreError
 from vcore.files import user_path
+from vcore.lora._dialects import locate
 from vcore.pipeline import Pipeline
 from vcore.request import Request
 
@@ -36,21 +37,27 @@ def free_name(folder: Path, request: Request, suffix: str) -> Path:
     return next(path for path in names if not os.path.lexists(path))
 
 
+def _hashed(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 class AskedFor:
-    """All that decides a pipeline's video, as text. The weights and the backend's files count by their contents."""
+    """All that decides a pipeline's video, as text. The weights and other files count by their contents."""
 
     def __init__(self, pipe: Pipeline) -> None:
         self._pipe, self._weights = pipe, pipe.checkpoint.fingerprint()
         files = {name: user_path(value) for name, value in pipe._backend.options if isinstance(value, Path)}
-        self._files = {
-            name: hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else str(file)
-            for name, file in files.items()
-        }
+        self._files = {name: _hashed(file) if file.is_file() else str(file) for name, file in files.items()}
+        self._loras = [_hashed(locate(lora.file)) for lora in pipe._loras]
 
     def __call__(self, request: Request, ignoring: Collection[str]) -> str:
         plan = {**self._pipe.describe(request), "model": self._weights}
         plan["attention_options"].pop("kernel", None)
         plan["attention_options"] |= self._files
+        plan |= dict.fromkeys(self._pipe.checkpoint.single_files)  # The fingerprint covers them.
+        for lora, contents in zip(plan.get("lora", ()), self._loras, strict=True):
+            lora["file"] = contents
         if request.image:
             plan["image"] = hashlib.sha256(request.image.tobytes()).hexdigest()
         return json.dumps({key: plan[key] for key in plan.keys() - {*_INCIDENTAL, *ignoring}}, sort_keys=True)

@@ -35,6 +35,14 @@ def run(
     guidance_scale_2: Annotated[float | None, flag(help="The same for a second expert.")] = None,
     flow_shift: Flags.FlowShift = None,
     attention: Annotated[str | None, flag(metavar="NAME", help="Attention backend; see `vcore plugins`.")] = None,
+    lora: Annotated[
+        list[str] | None, flag("--lora", "--lora-path", metavar="FILE[:STRENGTH][@EXPERT]", help="Repeat to stack.")
+    ] = None,
+    allow_unmatched: Annotated[bool | None, flag("--allow-unmatched", help="Skip a LoRA's unmatched keys.")] = None,
+    transformer: Annotated[str | None, flag(metavar="FILE", help="One safetensors file for the DiT's weights.")] = None,
+    transformer_2: Annotated[str | None, flag(metavar="FILE", help="The same for a second expert.")] = None,
+    max_memory: Flags.MaxMemory = None,
+    placement: Annotated[str | None, flag(help="auto, resident, turns or streamed.")] = None,
     stages: Annotated[list[str] | None, flag("--stage", metavar="NAME", help="Add a plugin's stage.")] = None,
     device: Flags.Device = None,
     dtype: Flags.Dtype = None,
@@ -59,9 +67,8 @@ def run(
         raise VcoreError(f'put the prompt in quotes, as in: vcore run "{" ".join(words)}". For several, use --prompts')
     if words and words[0].lower().endswith(SUFFIXES) and os.path.lexists(words[0]):
         raise VcoreError(f"{words[0]} is a file. To read prompts from it, use --prompts")
-    values = gather(
-        config or (), {**flags, "prompt": words[0] if words else prompt, "stages": stages or None}, assignments or ()
-    )
+    flags |= {"prompt": words[0] if words else prompt, "stages": stages or None, "lora": lora or None}
+    values = gather(config or (), flags, assignments or ())
     if values.get("prompt") and values.get("prompts"):
         raise VcoreError("give a prompt or --prompts, not both")
     if not str(values.get("prompt") or "").strip() and not values.get("prompts"):

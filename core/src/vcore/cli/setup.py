@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from vcore.cli.prompts import Row, read_prompts
 from vcore.errors import VcoreError, listing, suggest
 from vcore.files import user_path
+from vcore.lora import parse_loras
 from vcore.options import Options
 from vcore.pipeline import Pipeline
 from vcore.request import Request
@@ -27,6 +29,12 @@ class PipelineOptions(Options):
     teacache: bool | dict[str, Any] = False
     stages: list[str] | dict[str, dict[str, Any]] = []
     validators: bool | dict[str, bool | dict[str, Any]] = True
+    lora: Any = None
+    allow_unmatched: bool = False
+    transformer: str | None = None
+    transformer_2: str | None = None
+    max_memory: str | float | None = None
+    placement: str = "auto"
 
 
 def among(values: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
@@ -42,7 +50,12 @@ def make_pipeline(
 ) -> tuple[Pipeline, dict[str, Any]]:
     """The pipeline, and the settings for its requests. `own` names the values that the command takes itself."""
     options = PipelineOptions.parse(among(values, PipelineOptions.model_fields), "settings")
-    pipe = Pipeline(**{**options.model_dump(), **fixed})
+    if options.allow_unmatched and not options.lora:
+        raise VcoreError("--allow-unmatched goes with --lora")
+    loras = [
+        replace(lora, allow_unmatched=True) if options.allow_unmatched else lora for lora in parse_loras(options.lora)
+    ]
+    pipe = Pipeline(**{**options.model_dump(exclude={"allow_unmatched"}), "lora": loras, **fixed})
     known = {*_settings_of(pipe), *PipelineOptions.model_fields, *own}
     for name in values.keys() - known:
         raise VcoreError(f"unknown option {name!r}. {suggest(name, known)}")

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import hashlib
-import os
 import re
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -13,7 +12,7 @@ from pathlib import Path
 import torch
 
 from vcore.errors import VcoreError
-from vcore.files import atomic_write
+from vcore.files import atomic_write, cache_folder
 
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _FLAGS = (b"--gpu-architecture=sm_90a", b"--std=c++17", b"--use_fast_math")
@@ -100,8 +99,7 @@ def compile_kernel(path: Path, dtype: torch.dtype, constants: Mapping[str, int])
     source, major, minor = full_source(path, dtype, constants), ctypes.c_int(), ctypes.c_int()
     library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
     key = hashlib.sha256(f"{major.value}.{minor.value} {_FLAGS} {source}".encode()).hexdigest()[:32]
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vcore")
-    cached = Path(os.environ.get("VCORE_CACHE_DIR") or home, f"{path.stem}-{key}.cubin")
+    cached = cache_folder() / f"{path.stem}-{key}.cubin"
     with contextlib.suppress(OSError):
         # The file ends in a checksum, because the driver may crash on a damaged one.
         if hashlib.sha256((stored := cached.read_bytes())[:-32]).digest() == stored[-32:]:

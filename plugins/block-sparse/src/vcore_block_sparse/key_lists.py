@@ -26,7 +26,7 @@ def _append(list_ptr, length, start, count, step):
 def _key_lists(mask_ptr, starts_ptr, lists_ptr, tiles, width, rest_at, block_shift, shift, CHUNK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     list_ptr = lists_ptr + row * width
-    whole, granules = 0, 0
+    whole, granules, left_over = 0, 0, 0
     for first in range(0, tiles, CHUNK):
         tile = first + tl.arange(0, CHUNK)
         seen = tl.load(mask_ptr + row * tiles + tile, tile < tiles, 0) != 0
@@ -34,9 +34,11 @@ def _key_lists(mask_ptr, starts_ptr, lists_ptr, tiles, width, rest_at, block_shi
         count = tl.where(seen, tl.load(starts_ptr + tile + 1, tile < tiles, 0) - start, 0)
         covered = count >> block_shift << block_shift
         whole = _append(list_ptr + 2, whole, start, count >> block_shift, 1 << block_shift)
-        granules = _append(list_ptr + rest_at, granules, start + covered, (count - covered) >> shift, 1 << shift)
+        begun = (count - covered + (1 << shift) - 1) >> shift
+        granules = _append(list_ptr + rest_at, granules, start + covered, begun, 1 << shift)
+        left_over += tl.sum(count - covered)
     tl.store(list_ptr, whole)
-    tl.store(list_ptr + 1, granules << shift)
+    tl.store(list_ptr + 1, left_over)
 
 
 def key_lists(mask: Tensor, starts: Tensor, sizes: Sequence[int]) -> tuple[Tensor, tuple[int, ...]]:

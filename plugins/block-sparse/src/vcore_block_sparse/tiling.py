@@ -98,7 +98,8 @@ def _tile_video(
         for number in (*range(len(video), len(counts)), *range(len(video)))
         for index, length in enumerate(_chunks(counts[number], block))
     ]
-    granule = math.gcd(block, *counts)
+    # Only a list's last granule may be short, so the last tile, often a prompt's odd remainder, has no say.
+    granule = math.gcd(block, *counts[:-1])
     whole, left_over = sum(count // block for count in counts), sum(count % block for count in counts)
     return Tiling(
         (len(times), len(rows), len(columns)),
@@ -109,7 +110,7 @@ def _tile_video(
         torch.tensor(starts, dtype=torch.int32, device=device),
         torch.arange(len(counts)).repeat_interleave(torch.tensor(counts)).to(device),
         torch.tensor(blocks, dtype=torch.int32, device=device),
-        (block, max(counts), granule.bit_length() - 1, whole, left_over // granule),
+        (block, max(counts), granule.bit_length() - 1, whole, -(-left_over // granule)),
     )
 
 

@@ -59,7 +59,7 @@ def llama_tokenizer() -> Part:
         # this byte-level vocabulary, and so loses every space.
         loaded = PreTrainedTokenizerFast(tokenizer_file=str(file), truncation_side="right")
         if len(loaded(TEMPLATE.format("")).input_ids) <= TEMPLATE_TOKENS:
-            raise VcoreError(f"{file} is not LLaMA 3's: the prompt's template must take {TEMPLATE_TOKENS} tokens")
+            log.warning(f"{file} is not LLaMA 3's, so cutting off the template will cut into the prompt too")
         return loaded
 
     return Files("tokenizer", read)
@@ -116,7 +116,9 @@ def encode_text(
 ) -> Tensor:
     """LLaMA's [1, tokens, text_embed_dim], without the template. It is causal, so padding would change nothing."""
     ids = tokenizer(TEMPLATE.format(text), verbose=False).input_ids
-    if (count := len(ids) - TEMPLATE_TOKENS) > limit:
+    if (count := len(ids) - TEMPLATE_TOKENS) < 1:
+        raise VcoreError(f"nothing of the {what} is left: this tokenizer's template is under {TEMPLATE_TOKENS} tokens")
+    if count > limit:
         log.warning(f"the {what} has {count} tokens and was cut to max_sequence_length, {limit}: {text[:40]!r}...")
     ids = torch.tensor([ids[: TEMPLATE_TOKENS + limit]], device=device)
     return encoder(ids, use_cache=False).last_hidden_state[:, TEMPLATE_TOKENS:]

@@ -1,5 +1,7 @@
 """The settings that HunyuanVideo adds to a request."""
 
+from typing import ClassVar
+
 from pydantic import Field
 
 from vcore.request import Request
@@ -10,6 +12,8 @@ class HunyuanRequest(Request):
 
     `max_sequence_length` is the most tokens of a prompt that the DiT reads.
     """
+
+    cfg_setting: ClassVar[str] = "true_cfg_scale"
 
     # A thousand times the scale must fit in float16.
     guidance_scale: float = Field(6.0, ge=0, le=65)

@@ -8,9 +8,8 @@ from vcore_stepvideo.encoders import CLIP_TOKENS, LLM_TOKENS
 
 def dit(config: DiTConfig, tokens: int, dtype: torch.dtype) -> int:
     # The peak is in a feed-forward layer. The float32 stream is alive three times: as it entered the blocks, as it
-    # entered this one, and as it is. The layer's input, hidden layer and output are six widths, and FP8 or a GELU
-    # that is not fused adds up to three more.
-    per_channel = 3 * 4 + 9 * dtype.itemsize
+    # entered this one, and as it is. The layer's input, hidden layer and output are six widths, and FP8 adds two.
+    per_channel = 3 * 4 + 8 * dtype.itemsize
     keys_and_values = 2 * 2 * config.num_layers * (CLIP_TOKENS + LLM_TOKENS) * dtype.itemsize  # In both CFG branches.
     return config.width * (tokens * per_channel + keys_and_values)
 

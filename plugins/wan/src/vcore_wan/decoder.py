@@ -78,6 +78,8 @@ class Level(nn.Module):
 class WanDecoder(nn.Module):
     """Load float32 weights into it, and then call `prepare`."""
 
+    tileable = True
+
     def __init__(self, config: VAEConfig) -> None:
         super().__init__()
         self.config = config

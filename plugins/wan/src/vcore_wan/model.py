@@ -126,6 +126,18 @@ class Wan(Model):
         grid = frames, height // dit.patch_size[1], width // dit.patch_size[2]
         return Geometry(grid, dit.num_layers, dit.num_attention_heads, dit.attention_head_dim)
 
+    def working_memory(self, request: Request, runtime: Runtime) -> Mapping[str, int]:
+        # Both halves of the VAE work through a few frames at a time, and are widest in bytes at full resolution.
+        pixels, itemsize = (
+            request.height * request.width,
+            choose_dtype(self.options.vae_dtype or runtime.dtype).itemsize,
+        )
+        plane = pixels // (self.vae.patch_size or 1) ** 2 * itemsize
+        return {
+            "decoder": (75 if self.vae.is_residual else 52) * plane * (self.vae.decoder_base_dim or self.vae.base_dim),
+            "vae_encoder": 70 * plane * self.vae.base_dim + 3 * itemsize * pixels * request.num_frames,
+        }
+
     def parts(self, runtime: Runtime) -> Mapping[str, Part]:
         vae_dtype = choose_dtype(self.options.vae_dtype or runtime.dtype)
         decoder_names = names.decoder(self.vae.is_residual)
@@ -138,7 +150,7 @@ class Wan(Model):
             ),
         }
         for name, (folder, config) in zip(EXPERTS, self.experts.items(), strict=False):
-            parts[name] = Weights(folder, WanDiT(config), names.DIT, float32=FLOAT32)
+            parts[name] = Weights(folder, WanDiT(config), names.DIT, float32=FLOAT32, other_names=names.OTHER_NAMES)
         if self.task != "t2v":
             parts["vae_encoder"] = encoders.vae_encoder(self.checkpoint, vae_dtype)
         if self.dit.image_dim:

@@ -1,4 +1,4 @@
-"""Our tensor names against diffusers'."""
+"""Our tensor names against diffusers', and for the DiT also against the publisher's, which ComfyUI keeps."""
 
 from vcore.namemap import NameMap, Rule
 
@@ -7,7 +7,7 @@ def _block(ours: str, *stored: str) -> Rule:
     return Rule(f"blocks.{{i}}.{ours}", tuple(f"blocks.{{i}}.{name}" for name in stored))
 
 
-DIT = NameMap(
+_DIFFUSERS = (
     Rule("patch", "patch_embedding"),
     Rule("time_in", "condition_embedder.time_embedder.linear_1"),
     Rule("time_out", "condition_embedder.time_embedder.linear_2"),
@@ -37,9 +37,61 @@ DIT = NameMap(
     _block("ffn.down", "ffn.net.2"),
     Rule("modulation", "scale_shift_table"),
     Rule("head", "proj_out"),
-    # The published I2V checkpoints hold this norm, which no version of the model applies.
-    unused=["blocks.*.attn2.norm_added_q.weight"],
 )
+# The published I2V checkpoints hold this norm, which no version of the model applies.
+DIT = NameMap(*_DIFFUSERS, unused=["blocks.*.attn2.norm_added_q.weight"])
+
+ORIGINAL = NameMap(
+    Rule("patch", "patch_embedding"),
+    Rule("time_in", "time_embedding.0"),
+    Rule("time_out", "time_embedding.2"),
+    Rule("time_modulation", "time_projection.1"),
+    Rule("text.up", "text_embedding.0"),
+    Rule("text.down", "text_embedding.2"),
+    Rule("image.norm_in", "img_emb.proj.0"),
+    Rule("image.up", "img_emb.proj.1"),
+    Rule("image.down", "img_emb.proj.3"),
+    Rule("image.norm_out", "img_emb.proj.4"),
+    _block("qkv", "self_attn.q", "self_attn.k", "self_attn.v"),
+    _block("q_norm", "self_attn.norm_q"),
+    _block("k_norm", "self_attn.norm_k"),
+    _block("out", "self_attn.o"),
+    Rule("blocks.{i}.attend.weights", "blocks.{i}"),
+    _block("cross_norm", "norm3"),
+    _block("cross_q", "cross_attn.q"),
+    _block("cross_q_norm", "cross_attn.norm_q"),
+    _block("text.kv", "cross_attn.k", "cross_attn.v"),
+    _block("text.norm", "cross_attn.norm_k"),
+    _block("image.kv", "cross_attn.k_img", "cross_attn.v_img"),
+    _block("image.norm", "cross_attn.norm_k_img"),
+    _block("cross_out", "cross_attn.o"),
+    _block("ffn.up", "ffn.0"),
+    _block("ffn.down", "ffn.2"),
+    Rule("modulation", "head.modulation"),
+    Rule("head", "head.head"),
+)
+
+# FastVideo's LoRA extraction keeps the names of its own modules.
+FASTVIDEO = NameMap(
+    Rule("patch", "patch_embedding.proj"),
+    Rule("time_in", "condition_embedder.time_embedder.mlp.fc_in"),
+    Rule("time_out", "condition_embedder.time_embedder.mlp.fc_out"),
+    Rule("time_modulation", "condition_embedder.time_modulation.linear"),
+    Rule("text.up", "condition_embedder.text_embedder.fc_in"),
+    Rule("text.down", "condition_embedder.text_embedder.fc_out"),
+    Rule("image.up", "condition_embedder.image_embedder.ff.fc_in"),
+    Rule("image.down", "condition_embedder.image_embedder.ff.fc_out"),
+    _block("qkv", "to_q", "to_k", "to_v"),
+    _block("q_norm", "norm_q"),
+    _block("k_norm", "norm_k"),
+    _block("out", "to_out"),
+    _block("cross_norm", "self_attn_residual_norm.norm"),
+    _block("cross_out", "attn2.to_out"),
+    _block("ffn.up", "ffn.fc_in"),
+    _block("ffn.down", "ffn.fc_out"),
+    *_DIFFUSERS,
+)
+OTHER_NAMES = {"original": ORIGINAL, "fastvideo": FASTVIDEO}
 
 
 def decoder(residual: bool) -> NameMap:

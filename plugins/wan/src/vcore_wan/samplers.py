@@ -31,6 +31,8 @@ class Velocity:
 
     def __call__(self, latents: Tensor, timestep: float, step: int) -> Tensor:
         expert = int(self.boundary is not None and timestep < self.boundary)
+        # The other expert has finished, and its cached keys would take room from this one's weights.
+        self._branches = {key: branch for key, branch in self._branches.items() if key[0] == expert}
         dit, scale = self.run.part(EXPERTS[expert]), self.request.scale(expert)
         inputs = self.pinned(latents)
         if self.image.channels is not None:

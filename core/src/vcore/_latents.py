@@ -1,0 +1,83 @@
+"""Latents that wait to be decoded: their file, and the stage that brings them back into a pipeline."""
+
+import json
+import os
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from vcore.errors import OutOfMemory, VcoreError
+from vcore.files import parse_json
+from vcore.model import Model
+from vcore.request import Request
+from vcore.stage import LATENTS, Run, Stage, State
+from vcore.tensorfile import read_header, read_metadata
+from vcore.weights import read_tensor, write_tensors
+
+VERSION = 1
+SUFFIX = ".latents.safetensors"
+
+
+class Undecoded(OutOfMemory):
+    """Decoding ran out of memory. The pipeline fills in what a later attempt needs."""
+
+    latents: Tensor
+    record: Mapping[str, Any]
+
+    def saved(self, stem: Path) -> OutOfMemory:
+        """Write the latents under a new name, and return the error that says so."""
+        taken = os.path.lexists(stem.with_name(stem.name + SUFFIX))
+        path = stem.with_name(stem.name[:100] + f"-{secrets.token_hex(3)}" * taken + SUFFIX)
+        try:
+            write_tensors(path, {"latents": self.latents}, {"vcore": json.dumps({"version": VERSION, **self.record})})
+            error = OutOfMemory(f"{self}. The latents are saved in {path}. `vcore decode` makes the video from them")
+            error.file = path
+        except VcoreError as failure:
+            error = OutOfMemory(f"{self}, and the latents were not saved: {failure}")
+        error.latents = self.latents
+        return error
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """`source` is the checkpoint's hub id or folder, and `settings` what the video's metadata would have held."""
+    record = parse_json(read_metadata(path).get("vcore", "null"), path)
+    if not isinstance(record, dict) or "latents" not in read_header(path):
+        raise VcoreError(f"{path} does not hold latents that vcore saved")
+    if record.get("version") != VERSION:
+        raise VcoreError(f"{path} is of version {record.get('version')!r:.20}, and this vcore reads version {VERSION}")
+    if not isinstance(record.get("source"), str) or not isinstance(record.get("settings"), dict):
+        raise VcoreError(f"{path} has a damaged record of its settings")
+    return record
+
+
+def read_latents(path: Path) -> tuple[Tensor, dict[str, Any]]:
+    settings = read_record(path)["settings"]
+    return read_tensor(read_header(path)["latents"]), settings
+
+
+def request_for(latents: Tensor, model: Model, usual: Request) -> Request:
+    """The usual request at the size that has these latents."""
+    shape, found = model.latent_shape(usual), list(latents.shape)
+    if latents.ndim != 5 or latents.shape[:2] != shape[:2] or not latents.numel() or not latents.is_floating_point():
+        raise VcoreError(f"this model's latents are floats of [1, {shape[1]}, frames, height, width], not {found}")
+    sides = {"height": usual.height // shape[3] * found[3], "width": usual.width // shape[4] * found[4]}
+    for frames in range(1, 32 * found[2]):
+        request = usual.model_copy(update={**sides, "num_frames": frames})
+        if not any(model.size_rule.check(request)) and model.latent_shape(request) == latents.shape:
+            return request
+    raise VcoreError(f"no video of this model has latents of the shape {found}")
+
+
+class Given(Stage):
+    name = "latents"
+    provides = (LATENTS,)
+
+    def __init__(self, latents: Tensor) -> None:
+        super().__init__()
+        self.latents = latents
+
+    def run(self, state: State, run: Run) -> None:
+        state[LATENTS] = iter([self.latents.detach().to(run.runtime.device).float()])

@@ -1,0 +1,103 @@
+"""Estimates a request's memory, and finds it a placement in what is free."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from vcore import _memory
+from vcore._memory import GIB, gib
+from vcore._placement import MODES, Demand, Placement
+from vcore._store import Store
+from vcore.errors import VcoreError, suggest
+from vcore.model import Model
+from vcore.request import Request
+from vcore.runtime import Runtime
+from vcore.stage import FRAMES, Stage
+
+log = logging.getLogger("vcore")
+
+# For cuBLAS's workspaces, an encoder's activations and the allocator's rounding.
+_LEAST_WORKING = GIB // 3
+# Without fused kernels, each norm makes float32 copies.
+_UNFUSED = 1.5
+
+
+class Planner:
+    def __init__(self, runtime: Runtime, mode: str, max_memory: object) -> None:
+        if mode not in MODES:
+            raise VcoreError(f"unknown placement {mode!r}. {suggest(str(mode), MODES)}")
+        self._runtime, self._mode = runtime, mode
+        self._cap = None if max_memory is None else _memory.parse_size(max_memory)
+        self._last: tuple[Demand, Placement] | None = None
+
+    def demand(self, request: Request, model: Model, store: Store, stages: Sequence[Stage], teacache: bool) -> Demand:
+        geometry, itemsize = model.geometry(request), self._runtime.dtype.itemsize
+        width = geometry.heads * geometry.head_dim
+        elements = (math.prod(geometry.grid) + geometry.text_length) * width
+        # Three residual streams in float32, a block's widest moment, and two branches' keys and values of text.
+        usual = elements * (12 + 11 * itemsize) + 2048 * geometry.layers * width * itemsize
+        known, working = model.working_memory(request, self._runtime), {}
+        for name, part in store.footprints.items():
+            size = known.get(name, usual if part.is_dit else 0) * (1 if store.fused else _UNFUSED)
+            size += 20 * elements * (teacache and part.is_dit)
+            # Merging and quantising hold a block in float32 for a moment.
+            size = max(size, 4 * max(part.blocks, default=0) * (part.is_dit and store.rewrites(name)))
+            working[name] = round(size) + _LEAST_WORKING * (self._runtime.device.type == "cuda")
+        used = [[name for name in stage.uses if name in working] for stage in stages]
+        footprints = {name: store.footprints[name] for parts in (*used, store.lent) for name in parts}
+        return Demand(footprints, used, working, store.lent)
+
+    def plan(self, demand: Demand, store: Store) -> tuple[Placement, float]:
+        """The placement, and the room that it was chosen for."""
+        device, held = self._runtime.device, store.held
+        room = _memory.room(device, self._cap, held)
+        if self._cap is not None and device.type == "cuda":
+            store.limit = round(
+                max(torch.cuda.memory_allocated(device) - held, 0) + self._cap - _memory.overhead(device)
+            )
+        # Free memory wavers, and following it block by block would mean loading them all again.
+        if not (
+            self._last and self._last[0] == demand and self._last[1].streamed and demand.peak(self._last[1]) <= room
+        ):
+            self._last = demand, demand.choose(self._mode, room, device.type == "cuda")
+        return self._last[1], room
+
+    def check(self, demand: Demand, placement: Placement, room: float, stages: Sequence[Stage]) -> None:
+        """Refuse what cannot fit under the cap, and warn of what may not fit."""
+        device = self._runtime.device
+        if (peak := demand.peak(placement)) <= room:
+            return
+        # A GPU enforces the cap itself. So there, a generous estimate or a decoder that may yet be tiled gets its try.
+        decoders = {name for stage in stages if FRAMES in stage.provides for name in stage.uses}
+        hopeful = replace(demand, working={n: size // 2 for n, size in demand.working.items() if n not in decoders})
+        least = (hopeful if device.type == "cuda" else demand).peak(placement) + _memory.overhead(device)
+        needs = (
+            f"this video needs about {gib(peak + _memory.overhead(device))} with the placement {demand.kind(placement)}"
+        )
+        if self._cap is not None and least > self._cap:
+            raise VcoreError(f"{needs}, and max_memory is {gib(self._cap)}. Try a smaller video or model")
+        log.warning(f"{needs}, and may not fit in {gib(room + _memory.overhead(device))}")
+
+    def describe(self, demand: Demand, placement: Placement, room: float) -> dict[str, Any]:
+        def size(value: float) -> float:
+            return float(f"{value / GIB:.3g}")
+
+        overhead, parts = _memory.overhead(self._runtime.device), {}
+        for name, part in demand.footprints.items():
+            parts[name] = {
+                "weights_gib": size(part.total),
+                "working_gib": size(demand.working[name]),
+                "stays": name in placement.staying,
+                **({"streamed_blocks": placement.streamed[name]} if name in placement.streamed else {}),
+            }
+        return {
+            "placement": demand.kind(placement),
+            "estimate_gib": size(demand.peak(placement) + overhead),
+            "available_gib": None if room == math.inf else size(room + overhead),
+            "pinned_host_gib": size(demand.on_host(placement)),
+            "parts": parts,
+        }

@@ -1,0 +1,55 @@
+"""`vcore decode`."""
+
+from typing import Annotated
+
+import typer
+
+from vcore.cli.config import flag, gather
+from vcore.cli.terminal import say, show
+from vcore.commands import Flags
+from vcore.errors import VcoreError
+from vcore.files import user_path
+
+
+def decode(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A .latents.safetensors file.")],
+    output: Annotated[str | None, flag("-o", "--output", metavar="FILE", help="Beside FILE by default.")] = None,
+    model: Annotated[str | None, flag("-m", "--model", help="By default the one that made the latents.")] = None,
+    device: Flags.Device = None,
+    dtype: Flags.Dtype = None,
+    max_memory: Flags.MaxMemory = None,
+    assignments: Annotated[
+        list[str] | None, flag("--set", metavar="NAME=VALUE", help="Such as model.vae_dtype=float32.")
+    ] = None,
+    overwrite: Flags.Overwrite = False,
+) -> None:
+    """Make the video from latents that a run saved when it could not decode them. Only the decoder is loaded."""
+    from vcore._latents import SUFFIX, read_record
+    from vcore.cli.progress import showing_progress
+    from vcore.cli.setup import make_pipeline
+
+    source = user_path(file)
+    record = read_record(source)
+    values = gather((), {"model": model, "device": device, "dtype": dtype, "max_memory": max_memory}, assignments or ())
+    if unused := values.keys() - {
+        "model",
+        "model_options",
+        "device",
+        "dtype",
+        "max_memory",
+        "kernels",
+        "stages",
+        "fps",
+    }:
+        raise VcoreError(f"{', '.join(sorted(unused))} cannot change latents that are finished")
+    if "model" not in values:
+        say(f"decoding with {record['source']}")
+    if isinstance(own := record["settings"].get("model_options"), dict):
+        values["model_options"] = own | values.get("model_options", {})
+    pipe, settings = make_pipeline({"model": record["source"], **values})
+    with showing_progress("load") as callback:
+        stream = pipe.decode(source, callback=callback, **settings)
+        suffix = ".png" if stream.settings["num_frames"] == 1 else ".mp4"
+        path = user_path(output) if output else source.with_name(source.name.removesuffix(SUFFIX) + suffix)
+        stream.save(path, overwrite=overwrite)
+    show(str(path))

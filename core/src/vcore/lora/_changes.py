@@ -1,0 +1,57 @@
+"""What a LoRA does to a DiT, in the DiT's own names, whichever dialect it came in."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
+
+from vcore.namemap import NameMap, Piece
+from vcore.parts import Weights
+
+
+@dataclass(frozen=True)
+class Change:
+    """Adds `scale * up @ down` to the parameter `name` from `row` on, or without `down`, `scale * up`.
+
+    The parameter counts as a matrix: its first dimension by all others.
+    """
+
+    name: str
+    row: int
+    up: Tensor
+    down: Tensor | None
+    scale: float
+
+
+@dataclass(frozen=True)
+class Target:
+    """A DiT as LoRAs see it: its folder, its parameters on the meta device, and the ways of naming them."""
+
+    folder: str
+    parameters: Mapping[str, Tensor]
+    namings: Mapping[str, NameMap]
+
+    @classmethod
+    def of(cls, part: Weights) -> Self:
+        return cls(part.folder, dict(part.module.named_parameters()), {"diffusers": part.names, **part.other_names})
+
+    def tensors(self, naming: str) -> dict[str, list[Piece]]:
+        """The pieces of each stored tensor."""
+        found: dict[str, list[Piece]] = {}
+        for piece in self.namings[naming].pieces(self.parameters):
+            found.setdefault(piece.stored, []).append(piece)
+        return found
+
+
+def merge(parameter: Tensor, changes: Iterable[Change]) -> Tensor:
+    """The changed parameter, in float32, so that a stack of adapters is rounded only once."""
+    merged = parameter.detach().float()
+    matrix = merged.view(len(merged), -1)
+    for change in changes:
+        rows, up = matrix[change.row : change.row + len(change.up)], change.up.to(merged.device).float()
+        if change.down is None:
+            rows.add_(up, alpha=change.scale)
+        else:
+            rows.addmm_(up, change.down.to(merged.device).float(), alpha=change.scale)
+    return merged

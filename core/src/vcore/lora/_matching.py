@@ -1,0 +1,99 @@
+"""Finds the parameters that a LoRA's layers change, through the model's name maps."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from torch import Tensor
+
+from vcore.errors import VcoreError, listing
+from vcore.lora import Lora
+from vcore.lora._changes import Change, Target
+from vcore.lora._dialects import Layer, locate, read_layers
+from vcore.namemap import Piece
+
+log = logging.getLogger("vcore")
+
+Table = Mapping[str, Sequence[Piece]]
+# What each role adds to, as endings of a layer's name.
+_ENDINGS = {
+    "up": ("_weight",),
+    "up_bias": ("_bias",),
+    "diff": ("_weight", "_scale", ""),
+    "diff_b": ("_bias",),
+    "diff_m": ("_modulation", "_scale_shift_table"),
+}
+_FACTORS = ("up", "down", "alpha", "rank")
+
+
+def _table(target: Target) -> Table:
+    """Some dialects write dots as underscores, which no rule can undo, so all names are compared in that form."""
+    tensors = (item for naming in reversed(list(target.namings)) for item in target.tensors(naming).items())
+    return {name.replace(".", "_"): pieces for name, pieces in tensors}
+
+
+def _matrices(layer: Layer, role: str, shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None] | None:
+    """`Change.up` and `down` for a whole stored tensor, or None if they do not fit it."""
+    up, rows, columns = layer.tensors[role], shape[0], math.prod(shape[1:])
+    if role != "up":
+        same = [size for size in up.shape if size > 1] == [size for size in shape if size > 1]
+        return (up.reshape(rows, columns), None) if same else None
+    down = layer.tensors["down"]
+    if min(up.ndim, down.ndim) < 2 or (*up.flatten(1).shape, down[0].numel()) != (rows, len(down), columns):
+        return None
+    return up.flatten(1), down.flatten(1)
+
+
+def _changes(layer: Layer, table: Table, strength: float, unmatched: dict[str, str]) -> Iterator[Change]:
+    """Keys that are not used go into `unmatched`, with the reason where it is not their name."""
+    paired, left = {"up", "down"} <= layer.keys.keys(), dict.fromkeys(layer.keys, "")
+    for role in (role for role in _ENDINGS if role in layer.keys and (paired or not role.startswith("up"))):
+        names = (layer.name.replace(".", "_") + ending for ending in _ENDINGS[role])
+        if not (pieces := next((table[name] for name in names if name in table), None)):
+            continue
+        if not (matrices := _matrices(layer, role, pieces[0].stored_shape)):
+            shapes = " x ".join(str(list(layer.tensors[r].shape)) for r in (_FACTORS[:2] if role == "up" else [role]))
+            left[role] = f" ({shapes} does not fit {list(pieces[0].stored_shape)})"
+            continue
+        for used in _FACTORS if role == "up" else [role]:
+            left.pop(used, None)
+        (up, down), scale = matrices, strength * (layer.scale if role.startswith("up") else 1)
+        for piece in pieces:
+            yield Change(piece.ours, piece.our_row, up[piece.stored_row :][: piece.rows], down, scale)
+    for role, why in left.items():
+        lone = role in ("up", "down") and not paired
+        unmatched[layer.keys[role]] = " (its other factor is missing)" if lone else why
+
+
+def match(lora: Lora, targets: Sequence[Target]) -> list[list[Change]]:
+    """What a LoRA changes in each of a model's DiTs."""
+    path = locate(lora.file)
+    if lora.expert and lora.expert > len(targets):
+        raise VcoreError(f"the LoRA {path} is for expert {lora.expert}, and this model has {len(targets)}")
+    layers, unknown = read_layers(path)
+    folders = [target.folder for target in targets]
+    # `transformer.` is the usual prefix for any DiT, and means the first only beside keys for a later one.
+    routed = any(layer.folder in folders[1:] for layer in layers)
+    unmatched = dict.fromkeys(unknown, "")
+    changes: list[list[Change]] = [[] for _ in targets]
+    tables = [_table(target) for target in targets]
+    for layer in layers:
+        if layer.folder not in (None, "transformer", *folders):
+            unmatched |= dict.fromkeys(layer.keys.values(), "")
+            continue
+        for index, table in enumerate(tables):
+            if lora.expert in (None, index + 1) and (not routed or (layer.folder or folders[0]) == folders[index]):
+                changes[index] += _changes(layer, table, lora.strength, unmatched)
+
+    listed = listing((key + why for key, why in sorted(unmatched.items(), key=lambda item: not item[1])), 12)
+    if not any(changes):
+        whom = f"expert {lora.expert} of this model" if lora.expert else "this model"
+        raise VcoreError(f"no key of the LoRA {path} matches {whom}" + (f". It has: {listed}" if listed else ""))
+    if unmatched and not lora.allow_unmatched:
+        raise VcoreError(
+            f"{len(unmatched)} keys of the LoRA {path} match nothing in this model: {listed}. "
+            "To skip them, pass --allow-unmatched (allow_unmatched=True)"
+        )
+    if unmatched:
+        log.warning(f"skipping {len(unmatched)} unmatched keys of the LoRA {path}: {listed}")
+    return changes
