@@ -11,8 +11,6 @@ from torch import Tensor
 
 from vcore.errors import OutOfMemory, VcoreError
 from vcore.files import parse_json
-from vcore.model import Model
-from vcore.request import Request
 from vcore.stage import LATENTS, Run, Stage, State
 from vcore.tensorfile import read_header, read_metadata
 from vcore.weights import read_tensor, write_tensors
@@ -56,19 +54,6 @@ def read_record(path: Path) -> dict[str, Any]:
 def read_latents(path: Path) -> tuple[Tensor, dict[str, Any]]:
     settings = read_record(path)["settings"]
     return read_tensor(read_header(path)["latents"]), settings
-
-
-def request_for(latents: Tensor, model: Model, usual: Request) -> Request:
-    """The usual request at the size that has these latents."""
-    shape, found = model.latent_shape(usual), list(latents.shape)
-    if latents.ndim != 5 or latents.shape[:2] != shape[:2] or not latents.numel() or not latents.is_floating_point():
-        raise VcoreError(f"this model's latents are floats of [1, {shape[1]}, frames, height, width], not {found}")
-    sides = {"height": usual.height // shape[3] * found[3], "width": usual.width // shape[4] * found[4]}
-    for frames in range(1, 32 * found[2]):
-        request = usual.model_copy(update={**sides, "num_frames": frames})
-        if not any(model.size_rule.check(request)) and model.latent_shape(request) == latents.shape:
-            return request
-    raise VcoreError(f"no video of this model has latents of the shape {found}")
 
 
 class Given(Stage):

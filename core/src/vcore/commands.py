@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from vcore.cli import HELP_SETTINGS
-from vcore.cli.config import flag, gather
+from vcore.cli.config import flag, gather, read_config
 from vcore.cli.terminal import say, show
 from vcore.errors import VcoreError
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from vcore.pipeline import Pipeline
     from vcore.request import Request
 
-__all__ = ["Flags", "denoise", "flag", "group", "identity", "prepare", "say", "show"]
+__all__ = ["Flags", "denoise", "flag", "group", "identity", "prepare", "read_config", "say", "show"]
 
 
 class Flags:

@@ -8,12 +8,13 @@ from typing import Any, ClassVar, Literal
 
 from vcore.attention import Geometry
 from vcore.checkpoint import Checkpoint
-from vcore.errors import Problem
+from vcore.errors import Problem, VcoreError
 from vcore.options import Configurable, Options
 from vcore.parts import Part
 from vcore.request import Request
 from vcore.runtime import Runtime
 from vcore.stage import Stage
+from vcore.trainable import Trainable
 
 __all__ = ["Model", "Preset", "SizeRule"]
 
@@ -65,6 +66,7 @@ class Model(Configurable, ABC):
     request_type: ClassVar[type[Request]] = Request
     teacache_signals: ClassVar[tuple[str, ...]] = ()
     """The names of the signals that the DiT passes to `Attention.through`."""
+    trainable_type: ClassVar[type[Trainable] | None] = None
 
     def __init__(self, checkpoint: Checkpoint, options: Options | None = None) -> None:
         super().__init__(options)
@@ -109,6 +111,23 @@ class Model(Configurable, ABC):
 
     @abstractmethod
     def geometry(self, request: Request) -> Geometry: ...
+
+    def request_for(self, shape: Sequence[int], usual: Request) -> Request:
+        """The usual request at the size whose latents have this shape."""
+        own, shape = self.latent_shape(usual), tuple(shape)
+        if len(shape) != 5 or shape[:2] != own[:2] or not all(shape):
+            raise VcoreError(f"this model's latents are floats of [1, {own[1]}, frames, height, width], not {[*shape]}")
+        sides = {"height": usual.height // own[3] * shape[3], "width": usual.width // own[4] * shape[4]}
+        for frames in range(1, 32 * shape[2]):
+            request = usual.model_copy(update={**sides, "num_frames": frames})
+            if not any(self.size_rule.check(request)) and self.latent_shape(request) == shape:
+                return request
+        raise VcoreError(f"no video of this model has latents of the shape {list(shape)}")
+
+    def trainable(self, options: Mapping[str, Any] | None = None) -> Trainable:
+        if self.trainable_type is None:
+            raise VcoreError(f"the plugin that runs {self.checkpoint.name} does not support training")
+        return self.trainable_type(self, self.trainable_type.options_type.parse(options, "conditioning"))
 
     def working_memory(self, request: Request, runtime: Runtime) -> Mapping[str, int]:
         """Roughly the most bytes that each part needs on the device beside its weights, while it runs on fused kernels.

@@ -14,7 +14,7 @@ from torch import Tensor
 from vcore import _fp8, _loading
 from vcore._defaults import Defaults, read_stored
 from vcore._execution import Callback, Execution, report
-from vcore._latents import Given, Undecoded, read_latents, request_for
+from vcore._latents import Given, Undecoded, read_latents
 from vcore._placement import Demand, Placement
 from vcore._planner import Planner
 from vcore._selection import check_keywords, choose_backend, choose_model, choose_validators, make
@@ -138,6 +138,15 @@ class Pipeline:
                 f"{request.width}; leave out height or width to keep its shape"
             )
         return request
+
+    def defaults(self, **settings: Any) -> Request:
+        """The model's defaults under those settings that are not None, with no prompt and no further checks."""
+        return self._defaults.typical(**{name: value for name, value in settings.items() if value is not None})
+
+    @property
+    def attention(self) -> tuple[str, AttentionBackend]:
+        """The backend in use, after its name."""
+        return self._attention, self._backend
 
     def _case(self, request: Request) -> Case:
         return Case(self.model.geometry(request), self.runtime.device, self.runtime.dtype, request.num_inference_steps)
@@ -303,7 +312,9 @@ class Pipeline:
         """The frames of latents from `denoise`, or of a file that a failed run saved. Only the decoder loads."""
         latents, settings = (latents, {}) if isinstance(latents, Tensor) else read_latents(user_path(latents))
         fps = settings.get("fps") if fps is None else fps
-        request = request_for(latents, self.model, self._defaults.typical(**({} if fps is None else {"fps": fps})))
+        if not latents.is_floating_point():
+            raise VcoreError(f"latents are floats, not {latents.dtype}")
+        request = self.model.request_for(latents.shape, self.defaults(fps=fps))
         stages = [Given(latents), *itertools.dropwhile(lambda stage: FRAMES not in stage.provides, self._stages)]
         check_wiring(stages)
         settings = {

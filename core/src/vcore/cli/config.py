@@ -72,7 +72,8 @@ def assign(values: dict[str, Any], key: object, value: Any) -> None:
         values.setdefault(last, {})
 
 
-def _parse(path: Path) -> Any:
+def read_config(path: Path) -> Any:
+    """JSON or TOML by its suffix, and otherwise YAML, whose values all stay text."""
     text, suffix = read_text(path), path.suffix.lower()
     if suffix == ".json":
         return parse_json(text, path)
@@ -105,7 +106,7 @@ def _beside(folder: Path, key: str, value: Any) -> Any:
 
 
 def _merge(values: dict[str, Any], path: Path) -> None:
-    if not isinstance(stored := _parse(path), dict):
+    if not isinstance(stored := read_config(path), dict):
         raise VcoreError(f"{path} must hold `name: value` pairs")
     if str(version := stored.pop("version", VERSION)) != str(VERSION):
         raise VcoreError(f"{path} is of version {version!r:.20}, and this vcore reads version {VERSION}")

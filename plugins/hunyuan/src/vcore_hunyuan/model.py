@@ -1,13 +1,14 @@
 """HunyuanVideo as a vcore model: which checkpoints it takes, and the parts and stages that they need."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, cast
 
 from vcore.attention import Geometry
 from vcore.checkpoint import Checkpoint
 from vcore.decoding import Decode
-from vcore.errors import VcoreError
+from vcore.errors import Problem, VcoreError
+from vcore.few_steps import FewStepRequest, counting_steps
 from vcore.model import Model, Preset, SizeRule
 from vcore.options import Options
 from vcore.parts import Part, Weights
@@ -20,6 +21,7 @@ from vcore_hunyuan.conditioning import EncodeText
 from vcore_hunyuan.config import DiTConfig, VAEConfig
 from vcore_hunyuan.dit import FLOAT32, SIGNAL, HunyuanDiT
 from vcore_hunyuan.request import HunyuanRequest
+from vcore_hunyuan.training import HunyuanTrainable
 
 _SPARE_MEMORY = 1.2
 
@@ -28,6 +30,7 @@ class HunyuanOptions(Options):
     """By default the VAE decodes in overlapping tiles, and has the pipeline's precision."""
 
     vae_tiling: bool = True
+    sampler: Literal["scheduler", "dmd"] = "scheduler"
     vae_dtype: Literal["float32", "bfloat16", "float16"] | None = None
 
 
@@ -35,6 +38,7 @@ class Hunyuan(Model):
     options_type = HunyuanOptions
     options: HunyuanOptions
     request_type = HunyuanRequest
+    trainable_type = HunyuanTrainable
     teacache_signals = (SIGNAL,)
 
     @classmethod
@@ -64,6 +68,12 @@ class Hunyuan(Model):
 
     def checkpoint_attention(self) -> str | None:
         return "vsa" if any(".to_gate_compress." in n for n in self.checkpoint.tensor_names("transformer")) else None
+
+    def merge_settings(self, layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        return super().merge_settings(counting_steps(layers))
+
+    def check(self, request: Request) -> Iterator[Problem]:
+        return cast(FewStepRequest, request).check_timesteps(self.options.sampler == "dmd")
 
     def latent_shape(self, request: Request) -> tuple[int, ...]:
         frames = (request.num_frames - 1) // self.vae.temporal_compression_ratio + 1
@@ -100,4 +110,4 @@ class Hunyuan(Model):
         }
 
     def stages(self) -> list[Stage]:
-        return [EncodeText(), Noise(), samplers.Denoise(), Decode()]
+        return [EncodeText(), Noise(), samplers.Denoise(self.options.sampler == "dmd"), Decode()]

@@ -4,10 +4,10 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from vcore.request import Request
+from vcore.few_steps import FewStepRequest
 
 
-class HunyuanRequest(Request):
+class HunyuanRequest(FewStepRequest):
     """`guidance_scale` is an input of the network. `true_cfg_scale` is classifier-free guidance, at twice the work.
 
     `max_sequence_length` is the most tokens of a prompt that the DiT reads.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from vcore.checkpoint import Checkpoint
 from vcore.errors import VcoreError
+from vcore.few_steps import take_few_steps
 from vcore.parts import Files, Part
-from vcore.sampling import guide, make_scheduler, scheduler_step
+from vcore.sampling import Noise, guide, make_scheduler, scheduler_step
 from vcore.stage import LATENTS, NOISE, Run, Stage, State
 from vcore_hunyuan.conditioning import TEXT, Prompt
 from vcore_hunyuan.request import HunyuanRequest
@@ -66,15 +67,28 @@ class Denoise(Stage):
     provides = (LATENTS,)
     uses = ("scheduler", "dit")
 
+    def __init__(self, few_steps: bool) -> None:
+        super().__init__()
+        self.few_steps = few_steps
+
     def run(self, state: State, run: Run) -> None:
-        request, prompts, latents = cast(HunyuanRequest, run.request), state[TEXT], state[NOISE]
-        schedule = run.part("scheduler")(request.num_inference_steps, request.flow_shift)
+        request, prompts, noise = cast(HunyuanRequest, run.request), state[TEXT], state[NOISE]
         positive = _predictor(run, prompts.positive, False)
         negative = _predictor(run, prompts.negative, True) if prompts.negative else None
-        for step, timestep in enumerate(schedule.timesteps):
-            velocity = positive(latents, float(timestep), step)
-            if negative:
-                velocity = guide(velocity, negative(latents, float(timestep), step), request.true_cfg_scale)
-            latents = scheduler_step(schedule, velocity, timestep, latents, run)
-            run.step(step + 1, request.num_inference_steps, "latents", latents)
+
+        def velocity(latents: Tensor, timestep: float, step: int) -> Tensor:
+            wanted = positive(latents, timestep, step)
+            return guide(wanted, negative(latents, timestep, step), request.true_cfg_scale) if negative else wanted
+
+        def scheduled(latents: Tensor) -> Iterator[Tensor]:
+            schedule = run.part("scheduler")(request.num_inference_steps, request.flow_shift)
+            for step, timestep in enumerate(schedule.timesteps):
+                latents = scheduler_step(schedule, velocity(latents, float(timestep), step), timestep, latents, run)
+                yield latents
+
+        steps = (
+            take_few_steps(noise, request, velocity, lambda: Noise().draw(run)) if self.few_steps else scheduled(noise)
+        )
+        for done, latents in enumerate(steps, 1):
+            run.step(done, request.num_inference_steps, "latents", latents)
         state[LATENTS] = iter([latents])

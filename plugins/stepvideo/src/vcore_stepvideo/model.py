@@ -1,15 +1,16 @@
 """Step-Video as a vcore model: which checkpoints it takes, and its parts and stages."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Literal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, cast
 
 import torch
 
 from vcore.attention import Geometry
 from vcore.checkpoint import Checkpoint
 from vcore.decoding import Decode
-from vcore.errors import VcoreError
+from vcore.errors import Problem, VcoreError
+from vcore.few_steps import FewStepRequest, counting_steps
 from vcore.model import Model, Preset, SizeRule
 from vcore.options import Options
 from vcore.parts import Part, Weights
@@ -29,12 +30,14 @@ from vcore_stepvideo.config import (
 )
 from vcore_stepvideo.dit import FLOAT32, SIGNAL, StepVideoDiT
 from vcore_stepvideo.request import StepVideoRequest, WholeChunks
-from vcore_stepvideo.samplers import Euler, StepVideoNoise
+from vcore_stepvideo.samplers import Denoise, StepVideoNoise
+from vcore_stepvideo.training import StepVideoTrainable
 
 
 class StepVideoOptions(Options):
     """By default the VAE has the pipeline's precision."""
 
+    sampler: Literal["scheduler", "dmd"] = "scheduler"
     vae_dtype: Literal["float32", "bfloat16", "float16"] | None = None
 
 
@@ -42,6 +45,7 @@ class StepVideo(Model):
     options_type = StepVideoOptions
     options: StepVideoOptions
     request_type = StepVideoRequest
+    trainable_type = StepVideoTrainable
     teacache_signals = (SIGNAL,)
 
     @classmethod
@@ -73,6 +77,12 @@ class StepVideo(Model):
 
     def checkpoint_attention(self) -> str | None:
         return "vsa" if any(".to_gate_compress." in n for n in self.checkpoint.tensor_names("transformer")) else None
+
+    def merge_settings(self, layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        return super().merge_settings(counting_steps(layers))
+
+    def check(self, request: Request) -> Iterator[Problem]:
+        return cast(FewStepRequest, request).check_timesteps(self.options.sampler == "dmd")
 
     def _grid(self, request: Request) -> tuple[int, int, int]:
         frames = max(request.num_frames // CHUNK_FRAMES * CHUNK_LATENTS, 1)
@@ -106,4 +116,9 @@ class StepVideo(Model):
         }
 
     def stages(self) -> list[Stage]:
-        return [EncodeText(), StepVideoNoise(), Euler(self.scheduler.reverse), Decode()]
+        return [
+            EncodeText(),
+            StepVideoNoise(),
+            Denoise(self.scheduler.reverse, self.options.sampler == "dmd"),
+            Decode(),
+        ]

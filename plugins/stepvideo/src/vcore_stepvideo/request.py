@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from pydantic import Field
 
 from vcore.errors import Problem
+from vcore.few_steps import FewStepRequest
 from vcore.model import SizeRule
 from vcore.request import Request
 
 
-class StepVideoRequest(Request):
+class StepVideoRequest(FewStepRequest):
     """`positive_magic` is appended to the prompt, with nothing between them."""
 
     positive_magic: str = Field("", max_length=100_000)

@@ -7,6 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from vcore.few_steps import take_few_steps
 from vcore.sampling import Noise, draw_noise, guide
 from vcore.stage import LATENTS, NOISE, Run, Stage, State
 from vcore_stepvideo.conditioning import TEXT
@@ -49,15 +50,15 @@ def _branch(run: Run, text: Text, negative: bool) -> Velocity:
     return velocity
 
 
-class Euler(Stage):
+class Denoise(Stage):
     name = "denoise"
     needs = (NOISE, TEXT)
     provides = (LATENTS,)
     uses = ("dit",)
 
-    def __init__(self, reverse: bool) -> None:
+    def __init__(self, reverse: bool, few_steps: bool) -> None:
         super().__init__()
-        self.reverse = reverse
+        self.reverse, self.few_steps = reverse, few_steps
 
     def run(self, state: State, run: Run) -> None:
         request, prompts = cast(StepVideoRequest, run.request), state[TEXT]
@@ -68,7 +69,18 @@ class Euler(Stage):
             wanted = positive(latents, time, step)
             return wanted if negative is None else guide(wanted, negative(latents, time, step), request.guidance_scale)
 
-        times = schedule(request.num_inference_steps, request.flow_shift, self.reverse)
-        for done, latents in enumerate(euler(state[NOISE], times, velocity), 1):
+        def towards_noise(latents: Tensor, timestep: float, step: int) -> Tensor:
+            level = timestep / 1000
+            return (
+                velocity(latents, level, step).float() if self.reverse else -velocity(latents, 1 - level, step).float()
+            )
+
+        if self.few_steps:
+            steps = take_few_steps(state[NOISE], request, towards_noise, lambda: StepVideoNoise().draw(run))
+        else:
+            steps = euler(
+                state[NOISE], schedule(request.num_inference_steps, request.flow_shift, self.reverse), velocity
+            )
+        for done, latents in enumerate(steps, 1):
             run.step(done, request.num_inference_steps, "latents", latents)
         state[LATENTS] = iter([latents.contiguous()])

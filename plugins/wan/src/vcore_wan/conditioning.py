@@ -1,6 +1,7 @@
 """The stages that encode the prompt and the first frame."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,6 +49,28 @@ class EncodeText(Stage):
         state[TEXT] = Prompts(encode_text(request.prompt, "prompt", *tools), negative)
 
 
+def encode_pixels(vae: Any, pixels: Tensor) -> Tensor:
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        return vae.encode(pixels.to(vae.dtype)).latent_dist.mode().float()
+
+
+def normalise(latents: Tensor, vae: VAEConfig) -> Tensor:
+    mean, std = (latents.new_tensor(x).view(-1, 1, 1, 1) for x in (vae.latents_mean, vae.latents_std))
+    return (latents - mean) / std
+
+
+def with_mask(latents: Tensor, vae: VAEConfig) -> Tensor:
+    """I2V's further channels: a mask that marks the first frame as given, and then its latents."""
+    given = latents.new_zeros(len(latents), vae.time_stride, *latents.shape[2:])
+    given[:, :, 0] = 1
+    return torch.cat([given, latents], 1)
+
+
+def clip_features(image: Image.Image, processor: Any, encoder: Any, device: torch.device) -> Tensor:
+    pixels = processor(images=image, return_tensors="pt").pixel_values
+    return encoder(pixels.to(device), output_hidden_states=True).hidden_states[-2]
+
+
 class EncodeImage(Stage):
     name = "image"
     provides = (IMAGE,)
@@ -62,10 +85,7 @@ class EncodeImage(Stage):
         vae, request = run.part("vae_encoder"), run.request
         pixels = np.array(image.resize((request.width, request.height), Image.Resampling.LANCZOS))
         clip = (torch.from_numpy(pixels).to(run.runtime.device).float() / 255 * 2 - 1).movedim(-1, 0)[None, :, None]
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            latents = vae.encode(F.pad(clip.to(vae.dtype), (0, 0, 0, 0, 0, frames - 1))).latent_dist.mode().float()
-        mean, std = (latents.new_tensor(x).view(-1, 1, 1, 1) for x in (self.vae.latents_mean, self.vae.latents_std))
-        return (latents - mean) / std
+        return normalise(encode_pixels(vae, F.pad(clip, (0, 0, 0, 0, 0, frames - 1))), self.vae)
 
     def run(self, state: State, run: Run) -> None:
         image = run.request.image
@@ -74,11 +94,7 @@ class EncodeImage(Stage):
         elif not self.as_channels:
             state[IMAGE] = FirstFrame(latent=self._latents(image, 1, run))
         else:
-            latents = self._latents(image, run.request.num_frames, run)
-            given = latents.new_zeros(1, self.vae.time_stride, *latents.shape[2:])
-            given[:, :, 0] = 1
-            clip = None
+            latents, clip = self._latents(image, run.request.num_frames, run), None
             if self.with_clip:
-                pixels = run.part("image_processor")(images=image, return_tensors="pt").pixel_values
-                clip = run.part("image_encoder")(pixels.to(latents.device), output_hidden_states=True).hidden_states[-2]
-            state[IMAGE] = FirstFrame(channels=torch.cat([given, latents], 1), clip=clip)
+                clip = clip_features(image, run.part("image_processor"), run.part("image_encoder"), latents.device)
+            state[IMAGE] = FirstFrame(channels=with_mask(latents, self.vae), clip=clip)

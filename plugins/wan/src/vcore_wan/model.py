@@ -1,6 +1,5 @@
 """Wan as a vcore model: which checkpoints it takes, and the parts and stages that each needs."""
 
-import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, cast
@@ -9,6 +8,7 @@ from vcore.attention import Geometry
 from vcore.checkpoint import Checkpoint
 from vcore.decoding import Decode
 from vcore.errors import Problem, VcoreError
+from vcore.few_steps import counting_steps
 from vcore.model import Model, Preset, SizeRule
 from vcore.options import Options
 from vcore.parts import Part, Weights
@@ -23,6 +23,7 @@ from vcore_wan.decoder import WanDecoder
 from vcore_wan.dit import FLOAT32, WanDiT
 from vcore_wan.request import WanRequest
 from vcore_wan.samplers import DMD, EXPERTS, DMDNoise, Scheduled
+from vcore_wan.training import WanTrainable
 
 log = logging.getLogger("vcore")
 
@@ -41,6 +42,7 @@ class Wan(Model):
     options_type = WanOptions
     options: WanOptions
     request_type = WanRequest
+    trainable_type = WanTrainable
     teacache_signals = ("time_projection", "time_embedding")
 
     @classmethod
@@ -84,7 +86,7 @@ class Wan(Model):
     def checkpoint_settings(self) -> Mapping[str, Any]:
         if self.sampler == "dmd":
             # These models were distilled at one shift, whatever the scheduler file that they inherited says.
-            return {**presets.DMD_SETTINGS, "num_inference_steps": None}
+            return presets.DMD_SETTINGS
         shift = scheduler_shift(self.checkpoint)
         return {} if shift is None else {"flow_shift": shift}
 
@@ -93,29 +95,16 @@ class Wan(Model):
 
     def merge_settings(self, layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         # As in diffusers, a lone guidance scale is for both experts.
-        merged = super().merge_settings(
-            [{"guidance_scale_2": None, **layer} if "guidance_scale" in layer else layer for layer in layers]
-        )
+        layers = [{"guidance_scale_2": None, **layer} if "guidance_scale" in layer else layer for layer in layers]
         if self.sampler == "dmd" and "flow_shift" in layers[-1]:
             log.warning("flow_shift only rounds the dmd sampler's noise levels; `timesteps` moves its steps")
-        if merged.get("num_inference_steps") is None and isinstance(merged.get("timesteps"), list | tuple):
-            merged["num_inference_steps"] = len(merged["timesteps"])
-        return merged
+        return super().merge_settings(counting_steps(layers))
 
     def check(self, request: Request) -> Iterator[Problem]:
         request = cast(WanRequest, request)
         if request.guidance_scale_2 is not None and self.boundary is None:
             yield Problem("guidance_scale_2", "none, since this model has one expert", f"{request.guidance_scale_2:g}")
-        timesteps = request.timesteps or ()
-        listed = ", ".join(f"{timestep:g}" for timestep in timesteps)
-        if self.sampler != "dmd":
-            if timesteps:
-                yield Problem("timesteps", "none, since only the dmd sampler takes them", listed)
-        elif request.num_inference_steps != len(timesteps):
-            expected = f"{len(timesteps)}, one for each of the dmd sampler's timesteps ({listed})"
-            yield Problem("num_inference_steps", expected, str(request.num_inference_steps))
-        elif any(a <= b for a, b in itertools.pairwise(timesteps)):
-            yield Problem("timesteps", "falling numbers", listed)
+        yield from request.check_timesteps(self.sampler == "dmd")
 
     def latent_shape(self, request: Request) -> tuple[int, ...]:
         frames, stride = (request.num_frames - 1) // self.vae.time_stride + 1, self.vae.space_stride

@@ -1,17 +1,14 @@
 """The settings that Wan adds to a request."""
 
-from typing import Annotated
-
 from pydantic import Field
 
-from vcore.request import Request
+from vcore.few_steps import FewStepRequest
 
 
-class WanRequest(Request):
-    """`guidance_scale_2` is the second expert's. `timesteps` are those of the DMD sampler."""
+class WanRequest(FewStepRequest):
+    """`guidance_scale_2` is the second expert's."""
 
     guidance_scale_2: float | None = Field(None, ge=0)
-    timesteps: tuple[Annotated[float, Field(gt=0, le=1000)], ...] | None = Field(None, min_length=1)
 
     @property
     def guided(self) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vcore.attention import Attention
+from vcore.few_steps import take_few_steps
 from vcore.sampling import Noise, draw_noise, guide, scheduler_step
 from vcore.stage import LATENTS, NOISE, Run, Stage, State
 from vcore_wan.conditioning import IMAGE, TEXT, FirstFrame, Prompts
@@ -104,12 +105,4 @@ class DMD(Sampler):
     """A few steps of a distilled model: predict the clean latents, then add fresh noise for the next step."""
 
     def steps(self, latents: Tensor, velocity: Velocity) -> Iterator[Tensor]:
-        timesteps, shift = velocity.request.timesteps or (), velocity.request.flow_shift or 1
-        # A timestep's noise level is the nearest of the thousand that the model was trained on.
-        levels = [shift * j / (1000 + (shift - 1) * j) for j in range(1000, 0, -1)]
-        sigmas = [min(levels, key=lambda level: abs(level - timestep / 1000)) for timestep in timesteps]
-        for step, timestep in enumerate(timesteps):
-            latents = latents - sigmas[step] * velocity(latents, timestep, step)
-            if step + 1 < len(timesteps):
-                latents = latents.lerp(DMDNoise().draw(velocity.run), sigmas[step + 1])
-            yield latents
+        return take_few_steps(latents, velocity.request, velocity, lambda: DMDNoise().draw(velocity.run))

@@ -1,0 +1,63 @@
+"""The sampler of distilled models: predict the clean latents, then add fresh noise for the next step."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Annotated, Any
+
+from pydantic import Field
+from torch import Tensor
+
+from vcore.errors import Problem
+from vcore.request import Request
+
+__all__ = ["FewStepRequest", "counting_steps", "few_step_settings", "take_few_steps"]
+
+
+class FewStepRequest(Request):
+    """`timesteps` are those of the sampler "dmd", from 1000 at noise towards 0."""
+
+    timesteps: tuple[Annotated[float, Field(gt=0, le=1000)], ...] | None = Field(None, min_length=1)
+
+    def check_timesteps(self, wanted: bool) -> Iterator[Problem]:
+        timesteps = self.timesteps or ()
+        listed = ", ".join(f"{timestep:g}" for timestep in timesteps)
+        if not wanted:
+            if timesteps:
+                yield Problem("timesteps", "none, since only the dmd sampler takes them", listed)
+        elif not timesteps:
+            yield Problem("timesteps", "those that the model was distilled for", "none")
+        elif self.num_inference_steps != len(timesteps):
+            expected = f"{len(timesteps)}, one for each of the dmd sampler's timesteps ({listed})"
+            yield Problem("num_inference_steps", expected, str(self.num_inference_steps))
+        elif any(a <= b for a, b in itertools.pairwise(timesteps)):
+            yield Problem("timesteps", "falling numbers", listed)
+
+
+def counting_steps(layers: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """For `Model.merge_settings`: a list of timesteps sets the number of steps, unless one is given beside it."""
+    lists = (layer.get("timesteps") for layer in layers)
+    counts = [{"num_inference_steps": len(x)} if x and isinstance(x, list | tuple) else {} for x in lists]
+    return [{**count, **layer} for count, layer in zip(counts, layers, strict=True)]
+
+
+def few_step_settings(timesteps: Sequence[float]) -> dict[str, Any]:
+    """For the vcore.json of a student that was trained at these timesteps."""
+    return {"sampler": "dmd", "timesteps": list(timesteps), "flow_shift": 1}
+
+
+def take_few_steps(
+    latents: Tensor,
+    request: FewStepRequest,
+    velocity: Callable[[Tensor, float, int], Tensor],
+    noise: Callable[[], Tensor],
+) -> Iterator[Tensor]:
+    """The latents after each step. `velocity`, noise minus video, takes the latents, timestep and step's number."""
+    timesteps, shift = request.timesteps or (), request.flow_shift or 1
+    # A timestep's noise level is the nearest of the thousand that the model was trained on.
+    levels = [shift * j / (1000 + (shift - 1) * j) for j in range(1000, 0, -1)]
+    sigmas = [min(levels, key=lambda level: abs(level - timestep / 1000)) for timestep in timesteps]
+    for step, timestep in enumerate(timesteps):
+        latents = latents - sigmas[step] * velocity(latents, timestep, step)
+        if step + 1 < len(timesteps):
+            latents = latents.lerp(noise(), sigmas[step + 1])
+        yield latents

@@ -1,0 +1,86 @@
+"""HunyuanVideo's data and its forward pass, for trainers."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pydantic
+import torch
+from torch import Tensor
+
+from vcore.attention import Attention
+from vcore.configs import build_from
+from vcore.errors import Problem
+from vcore.few_steps import few_step_settings
+from vcore.namemap import NameMap
+from vcore.options import Options
+from vcore.parts import Part, Weights
+from vcore.runtime import Runtime, choose_dtype
+from vcore.trainable import Encoders, Row, Shapes, Trainable, expect_shapes
+from vcore_hunyuan.conditioning import EncodeText
+from vcore_hunyuan.encoders import encode_text, pool_text
+from vcore_hunyuan.samplers import embedded_guidance
+
+if TYPE_CHECKING:
+    from vcore_hunyuan.model import Hunyuan
+
+TEXT, POOLED = "text_embedding", "pooled_embedding"
+
+
+class Conditioning(Options):
+    """The embedded guidance that the DiT is given. At 1 it predicts the data as they are, which fine-tuning needs."""
+
+    guidance: float = pydantic.Field(1.0, ge=0, le=65)
+
+
+class HunyuanTrainable(Trainable):
+    options_type = Conditioning
+    options: Conditioning
+    model: "Hunyuan"
+    text_parts = EncodeText.uses
+
+    def parts(self, runtime: Runtime) -> Mapping[str, Part]:
+        from diffusers import AutoencoderKLHunyuanVideo
+
+        model, vae = self.model, build_from(self.model.checkpoint, "vae", AutoencoderKLHunyuanVideo.from_config)
+        vae.decoder = vae.post_quant_conv = None
+        vae.use_tiling = model.options.vae_tiling
+        names, dtype = NameMap(unused=["decoder.*", "post_quant_conv.*"]), model.options.vae_dtype or runtime.dtype
+        return {**model.parts(runtime), "vae_encoder": Weights("vae", vae, names, choose_dtype(dtype))}
+
+    def encode_text(self, text: str, encoders: Encoders) -> Row:
+        parts, device = encoders.parts, encoders.runtime.device
+        return {
+            TEXT: encode_text(text, "prompt", parts["tokenizer"], parts["text_encoder"], device)[0],
+            POOLED: pool_text(text, "prompt", parts["tokenizer_2"], parts["text_encoder_2"], device)[0],
+        }
+
+    def encode_video(self, pixels: Tensor, encoders: Encoders) -> Tensor:
+        vae = encoders.parts["vae_encoder"]
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            return vae.encode(pixels[None].to(vae.device, vae.dtype)).latent_dist.mode()[0].float()
+
+    def normalise(self, latents: Tensor) -> Tensor:
+        return latents * self.model.vae.scaling_factor
+
+    def check_row(self, shapes: Shapes) -> Iterator[Problem]:
+        dit = self.model.dit
+        yield from expect_shapes(shapes, {TEXT: (None, dit.text_embed_dim)})
+        if POOLED in shapes or shapes.get(TEXT, (0,))[0] < 2:
+            yield from expect_shapes(shapes, {POOLED: (dit.pooled_projection_dim,)})
+
+    def velocity(
+        self, dit: Any, latents: Tensor, timesteps: Tensor, rows: Sequence[Row], attention: Callable[[int], Attention]
+    ) -> Tensor:
+        """A call for each sample, since each has its own number of text tokens."""
+        guidance = latents.new_full((1,), embedded_guidance(self.options.guidance, dit.patch.weight.dtype))
+        velocities = []
+        for x, timestep, row in zip(latents.split(1), timesteps.split(1), rows, strict=True):
+            text, pooled = row[TEXT], row.get(POOLED)
+            if pooled is None:  # FastVideo keeps it, padded, in the first row.
+                text, pooled = text[1:], text[0, : self.model.dit.pooled_projection_dim]
+            velocities.append(dit(x, timestep, text[None], pooled[None].float(), guidance, attention(len(text))))
+        return torch.cat(velocities)
+
+    def exported_settings(self, timesteps: Sequence[float] | None) -> Mapping[str, Any]:
+        guidance = {"guidance_scale": self.options.guidance, "true_cfg_scale": 1}
+        return {**few_step_settings(timesteps), **guidance} if timesteps else {}

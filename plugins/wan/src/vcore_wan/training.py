@@ -1,0 +1,100 @@
+"""Wan's data and its forward pass, for trainers."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from vcore.attention import Attention
+from vcore.decoding import to_uint8
+from vcore.errors import Problem
+from vcore.few_steps import few_step_settings
+from vcore.parts import Part
+from vcore.runtime import Runtime, choose_dtype
+from vcore.trainable import LATENT, Encoders, Row, Shapes, Trainable, expect_shapes
+from vcore_wan import conditioning
+from vcore_wan.dit import TEXT_TOKENS
+from vcore_wan.encoders import encode_text, vae_encoder
+from vcore_wan.samplers import EXPERTS
+
+if TYPE_CHECKING:
+    from vcore_wan.model import Wan
+
+TEXT, CLIP, FIRST_FRAME = "text_embedding", "clip_feature", "first_frame_latent"
+
+
+class WanTrainable(Trainable):
+    model: "Wan"
+    text_parts = conditioning.EncodeText.uses
+
+    @property
+    def image_parts(self) -> Sequence[str]:  # type: ignore[override]
+        return ("vae_encoder", *(("image_processor", "image_encoder") if self.model.dit.image_dim else ()))
+
+    def parts(self, runtime: Runtime) -> Mapping[str, Part]:
+        dtype = choose_dtype(self.model.options.vae_dtype or runtime.dtype)
+        return {**self.model.parts(runtime), "vae_encoder": vae_encoder(self.model.checkpoint, dtype)}
+
+    def experts(self) -> Mapping[str, tuple[float, float]]:
+        if (boundary := self.model.boundary) is None:
+            return super().experts()
+        return dict(zip(EXPERTS, [(boundary, 1000), (0, boundary)], strict=True))
+
+    def encode_text(self, text: str, encoders: Encoders) -> Row:
+        parts = (encoders.parts[name] for name in self.text_parts)
+        return {TEXT: encode_text(text, "prompt", next(parts), next(parts), encoders.runtime.device)[0]}
+
+    def encode_video(self, pixels: Tensor, encoders: Encoders) -> Tensor:
+        return conditioning.encode_pixels(encoders.parts["vae_encoder"], pixels[None].to(encoders.runtime.device))[0]
+
+    def encode_image(self, pixels: Tensor, encoders: Encoders) -> Row:
+        """I2V takes the first frame followed by mid-grey ones, and TI2V the frame alone."""
+        first = F.pad(pixels[:, :1], (0, 0, 0, 0, 0, pixels.shape[1] - 1 if self.model.task == "i2v" else 0))
+        row = {FIRST_FRAME: self.normalise(self.encode_video(first, encoders))}
+        if self.model.dit.image_dim:
+            image = Image.fromarray(to_uint8(pixels[:, 0]).movedim(0, -1).cpu().numpy())
+            clip = encoders.parts["image_processor"], encoders.parts["image_encoder"]
+            row[CLIP] = conditioning.clip_features(image, *clip, encoders.runtime.device)[0]
+        return row
+
+    def normalise(self, latents: Tensor) -> Tensor:
+        return conditioning.normalise(latents, self.model.vae)
+
+    def check_row(self, shapes: Shapes) -> Iterator[Problem]:
+        model, size = self.model, shapes.get(LATENT, (None,) * 4)[1:]
+        wanted: dict[str, Sequence[int | None]] = {TEXT: (None, model.dit.text_dim)}
+        if model.task == "i2v":
+            wanted[FIRST_FRAME] = model.vae.z_dim, *size
+        elif model.task == "ti2v" and FIRST_FRAME in shapes:
+            wanted[FIRST_FRAME] = model.vae.z_dim, None, *size[1:]
+        if model.dit.image_dim:
+            wanted[CLIP] = None, model.dit.image_dim
+        return expect_shapes(shapes, wanted)
+
+    def velocity(
+        self, dit: Any, latents: Tensor, timesteps: Tensor, rows: Sequence[Row], attention: Callable[[int], Attention]
+    ) -> Tensor:
+        texts = [row[TEXT][:TEXT_TOKENS] for row in rows]
+        # On a GPU the padding costs little, and one shape spares compiled blocks a second compilation.
+        length = TEXT_TOKENS if latents.is_cuda else max(map(len, texts))
+        text = torch.stack([F.pad(text, (0, 0, 0, length - len(text))) for text in texts])
+        context = dit.context(text, torch.stack([row[CLIP] for row in rows]) if self.model.dit.image_dim else None)
+        if self.model.task == "i2v":
+            first = torch.stack([row[FIRST_FRAME][:, : latents.shape[2]] for row in rows]).float()
+            latents = torch.cat([latents, conditioning.with_mask(first, self.model.vae)], 1)
+        if self.model.task != "ti2v" or not any(FIRST_FRAME in row for row in rows):
+            return dit(latents, timesteps, context, attention(0))
+
+        # A given first frame stays clean. Its velocity is the one that leads to it, so that it adds no loss.
+        pinned = torch.zeros_like(latents[:, :1, :, :1, :1], dtype=torch.bool)
+        pinned[[FIRST_FRAME in row for row in rows], :, 0] = True
+        first = torch.stack([row.get(FIRST_FRAME, x)[:, :1].float() for row, x in zip(rows, latents, strict=True)])
+        timesteps = timesteps.view(-1, 1, 1, 1, 1)
+        velocity = dit(first.where(pinned, latents), (timesteps * ~pinned).flatten(1), context, attention(0))
+        return torch.where(pinned, (latents - first) * 1000 / timesteps.clamp_min(1e-3), velocity)
+
+    def exported_settings(self, timesteps: Sequence[float] | None) -> Mapping[str, Any]:
+        return {**few_step_settings(timesteps), "guidance_scale": 1} if timesteps else {}
