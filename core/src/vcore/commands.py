@@ -1,13 +1,15 @@
 """What a plugin's command needs to take a model, prompts and settings as `vcore run` does. It imports no torch."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from vcore.cli import HELP_SETTINGS
-from vcore.cli.config import flag, gather, read_config
+from vcore.cli.config import flag, gather, read_config, setting_name
+from vcore.cli.prompts import beside, read_records
 from vcore.cli.terminal import say, show
 from vcore.errors import VcoreError
 
@@ -15,7 +17,22 @@ if TYPE_CHECKING:
     from vcore.pipeline import Pipeline
     from vcore.request import Request
 
-__all__ = ["Flags", "denoise", "flag", "group", "identity", "prepare", "read_config", "say", "show"]
+__all__ = [
+    "Flags",
+    "beside",
+    "counting",
+    "denoise",
+    "flag",
+    "group",
+    "identity",
+    "prepare",
+    "read_config",
+    "read_records",
+    "requests_for",
+    "say",
+    "setting_name",
+    "show",
+]
 
 
 class Flags:
@@ -73,6 +90,32 @@ def prepare(given: Mapping[str, Any], **fixed: Any) -> tuple["Pipeline", list["R
     requests = [pipe.request(text, **{"seed": 0, **settings}) for text in words]
     rows = prompt_rows(file, pipe, settings) if file else []
     return pipe, [*requests, *(request for _, request in requests_of(pipe, rows, {"seed": 0, **settings}))]
+
+
+def requests_for(
+    pipe: "Pipeline",
+    file: Path,
+    records: Iterable[tuple[str, Any]],
+    settings: Mapping[str, Any],
+    adapt: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+) -> list["Request"]:
+    """A checked request for each of a file's records, as `read_records` gives them, once `adapt` has changed it.
+
+    A record's own settings outrank `settings`. All bad records are reported together.
+    """
+    from vcore.cli.setup import adapted_rows, requests_of
+
+    return [request for _, request in requests_of(pipe, adapted_rows(pipe, file, records, adapt), settings)]
+
+
+@contextmanager
+def counting(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A progress bar on a terminal, or an occasional line in a log. Yields a function that takes the count so far."""
+    from vcore.cli.progress import showing_progress
+    from vcore.stage import Progress
+
+    with showing_progress(title) as report:
+        yield lambda done: report(Progress(title, done, total))
 
 
 def identity(pipe: "Pipeline", requests: Iterable["Request"], ignoring: Iterable[str] = ()) -> list[str]:

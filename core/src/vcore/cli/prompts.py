@@ -6,7 +6,7 @@ import io
 import logging
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ _DELIMITERS = ",;\t|"
 _TEXT_SETTINGS = ("prompt", "negative_prompt", "image")
 
 Records = Iterator[tuple[str, Any]]
+Naming = Callable[[object], str]
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,12 @@ def _json(text: str, path: Path) -> Records:
         yield f"row {number}", row
 
 
-def _find_header(lines: list[str], path: Path) -> tuple[int, str]:
+def _find_header(lines: list[str], path: Path, naming: Naming) -> tuple[int, str]:
     """The line that has a prompt column, which may stand below a title, and its delimiter."""
     for number, line in enumerate(lines[:50]):
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if "prompt" in map(setting_name, cells):
+            if "prompt" in map(naming, cells):
                 return number, delimiter
     raise VcoreError(f"{path} needs a header row with a column named prompt or caption. For bare prompts, use .txt")
 
@@ -80,17 +81,17 @@ def _cell(name: str, text: str, delimiter: str, where: str) -> str:
     return text.replace(",", ".") if decimal else text
 
 
-def _table(text: str, path: Path) -> Records:
+def _table(text: str, path: Path, naming: Naming = setting_name) -> Records:
     lines = text.split("\n")
     done = 0
     try:
-        start, delimiter = _find_header(lines, path)
+        start, delimiter = _find_header(lines, path, naming)
         if any(line.strip(f" {_DELIMITERS}") and not line.lower().startswith("sep=") for line in lines[:start]):
             log.warning(f"{path}: the header is on line {start + 1}, and what stands above it is not used")
         done = start + 1
         table = io.StringIO("\n".join(lines[start:]))
         reader = csv.reader(table, delimiter=delimiter, skipinitialspace=True, strict=True)
-        header = [setting_name(cell) for cell in next(reader)]
+        header = [naming(cell) for cell in next(reader)]
         if twice := {name for name in header if name and header.count(name) > 1}:
             raise VcoreError(f"{path} has more than one column for {listing(sorted(twice))}")
         for cells in reader:
@@ -102,7 +103,7 @@ def _table(text: str, path: Path) -> Records:
             if any(cells[len(header) :]):
                 advice = f"Put double quotes around text that holds {delimiter!r}"
                 raise VcoreError(f"{path}, {where} has {len(cells)} cells under {len(header)} headings. {advice}")
-            if any(cells) and list(map(setting_name, cells)) != header:
+            if any(cells) and list(map(naming, cells)) != header:
                 filled = [(name, cell) for name, cell in zip(header, cells, strict=False) if cell]
                 yield where, {name: _cell(name, cell, delimiter, f"{path}, {where}") for name, cell in filled}
     except csv.Error as error:
@@ -113,6 +114,19 @@ def _table(text: str, path: Path) -> Records:
 
 _READERS = {".txt": _lines, "": _lines, ".csv": _table, ".tsv": _table, ".json": _json, ".jsonl": _json_lines}
 SUFFIXES = tuple(filter(None, _READERS))
+
+
+def read_records(path: Path, naming: Naming = setting_name) -> Records:
+    """Each row as it stands, after its place. `naming` renames a table's headings, and one must become "prompt"."""
+    if (reader := _READERS.get(path.suffix.lower())) is None:
+        raise VcoreError(f"{path}: a prompts file ends in {', '.join(SUFFIXES)}")
+    return _table(read_text(path), path, naming) if reader is _table else reader(read_text(path), path)
+
+
+def beside(folder: Path, name: object) -> Path:
+    """The file that a row names, perhaps with Windows' backslashes."""
+    file = folder / user_path(str(name))
+    return file if os.path.lexists(file) else folder / str(name).replace("\\", "/")
 
 
 def _settings(record: Any, where: str, folder: Path) -> dict[str, Any]:
@@ -126,32 +140,49 @@ def _settings(record: Any, where: str, folder: Path) -> dict[str, Any]:
     if not isinstance(prompt := settings.get("prompt"), str) or not prompt.strip():
         raise VcoreError(f"{where} has no text under prompt or caption")
     settings["prompt"] = prompt.strip()
-    if image := settings.pop("image", None):
-        file = folder / user_path(str(image))
-        settings["image"] = file if os.path.lexists(file) else folder / str(image).replace("\\", "/")
+    if hasattr(image := settings.pop("image", None), "shape"):
+        settings["image"] = image
+    elif image:
+        settings["image"] = beside(folder, image)
     return settings
+
+
+def _row(record: Any, where: str, folder: Path, known: Collection[str], others: set[str]) -> Row:
+    settings = _settings(record, where, folder)
+    for name in settings.keys() - known - others:
+        near = difflib.get_close_matches(name, known, 1, 0.75)
+        # `prompt_id` and `weight` are columns of their own, not slips.
+        if near and not name.startswith(f"{near[0]}_") and name != "weight":
+            raise VcoreError(f"{where}: unknown setting {name!r}. Did you mean {near[0]!r}?")
+        others.add(name)
+    return Row(where, {name: value for name, value in settings.items() if name in known})
+
+
+def rows_of(records: Iterable[tuple[str, Any]], path: Path, known: Collection[str]) -> Iterator[Row | VcoreError]:
+    """Each record as a row, or as what is wrong with it. A record may be an error already."""
+    others: set[str] = set()
+    count = 0
+    for count, (place, record) in enumerate(records, 1):
+        if count > MAX_ROWS:
+            raise VcoreError(f"{path} has more than {MAX_ROWS:,} rows, which is the limit")
+        if isinstance(record, VcoreError):
+            yield VcoreError(f"{path}, {place}: {record}")
+            continue
+        try:
+            yield _row(record, f"{path}, {place}", path.parent, known, others)
+        except VcoreError as error:
+            yield error
+    if not count:
+        raise VcoreError(f"{path} holds no prompts")
+    if others:
+        log.warning(f"{path}: these columns are not settings, and are not used: {listing(map(repr, sorted(others)))}")
 
 
 def read_prompts(path: Path, known: Collection[str]) -> list[Row]:
     """Each row's prompt and own settings. Columns outside `known` get a warning, or an error if they look mistyped."""
-    if (reader := _READERS.get(path.suffix.lower())) is None:
-        raise VcoreError(f"{path}: a prompts file ends in {', '.join(SUFFIXES)}")
     rows = []
-    others: set[str] = set()
-    for place, record in reader(read_text(path), path):
-        where = f"{path}, {place}"
-        settings = _settings(record, where, path.parent)
-        for name in settings.keys() - known - others:
-            near = difflib.get_close_matches(name, known, 1, 0.75)
-            # `prompt_id` and `weight` are columns of their own, not slips.
-            if near and not name.startswith(f"{near[0]}_") and name != "weight":
-                raise VcoreError(f"{where}: unknown setting {name!r}. Did you mean {near[0]!r}?")
-            others.add(name)
-        rows.append(Row(where, {name: value for name, value in settings.items() if name in known}))
-        if len(rows) > MAX_ROWS:
-            raise VcoreError(f"{path} has more than {MAX_ROWS:,} rows, which is the limit")
-    if not rows:
-        raise VcoreError(f"{path} holds no prompts")
-    if others:
-        log.warning(f"{path}: these columns are not settings, and are not used: {listing(map(repr, sorted(others)))}")
+    for row in rows_of(read_records(path), path, known):
+        if isinstance(row, VcoreError):
+            raise row
+        rows.append(row)
     return rows

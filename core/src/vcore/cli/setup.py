@@ -1,11 +1,12 @@
 """From a command's gathered settings to a pipeline and checked requests."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from vcore.cli.prompts import Row, read_prompts
+from vcore.cli.prompts import Row, read_prompts, rows_of
 from vcore.errors import VcoreError, listing, suggest
 from vcore.files import user_path
 from vcore.lora import parse_loras
@@ -69,10 +70,15 @@ def prompt_rows(file: str, pipe: Pipeline, settings: Mapping[str, Any]) -> list[
     return rows
 
 
-def requests_of(pipe: Pipeline, rows: Sequence[Row], settings: Mapping[str, Any]) -> Iterator[tuple[Row, Request]]:
+def requests_of(
+    pipe: Pipeline, rows: Iterable[Row | VcoreError], settings: Mapping[str, Any]
+) -> Iterator[tuple[Row, Request]]:
     """Each row's request, up to the first bad row. All bad rows are then reported together."""
     mistakes = []
     for row in rows:
+        if isinstance(row, VcoreError):
+            mistakes.append(str(row))
+            continue
         try:
             request = pipe.request(**{**settings, **row.settings})
         except VcoreError as error:
@@ -82,3 +88,15 @@ def requests_of(pipe: Pipeline, rows: Sequence[Row], settings: Mapping[str, Any]
     if mistakes:
         more = [f"and {len(mistakes) - 10} more rows"] if len(mistakes) > 10 else []
         raise VcoreError("\n".join(mistakes[:10] + more))
+
+
+def adapted_rows(
+    pipe: Pipeline, path: Path, records: Iterable[tuple[str, Any]], adapt: Callable[[dict[str, Any]], dict[str, Any]]
+) -> Iterator[Row | VcoreError]:
+    def adapted(record: Any) -> Any:
+        try:
+            return adapt(record) if isinstance(record, dict) else record
+        except VcoreError as error:
+            return error
+
+    return rows_of(((place, adapted(record)) for place, record in records), path, _settings_of(pipe))

@@ -1,6 +1,6 @@
 """Reads the frames of a video or an image, one at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from vcore.errors import VcoreError
 __all__ = ["read_frames"]
 
 
-def read_frames(path: Path) -> Iterator[NDArray[np.uint8]]:
+def read_frames(path: Path) -> Generator[NDArray[np.uint8], None, None]:
     """Upright uint8 [height, width, 3] frames, converted by the colour space that the file is tagged with."""
     import av
     from av.video.reformatter import Interpolation

@@ -1,0 +1,1 @@
+"""Reads training sets and validation files."""

@@ -1,0 +1,50 @@
+"""The file that says what made one of our sets, and whether it is whole."""
+
+import hashlib
+from pathlib import Path
+from typing import Any, Self
+
+from vcore.errors import VcoreError
+from vcore.files import atomic_write, read_json
+from vcore.options import Options
+from vcore_train.data.identity import Identity
+
+MANIFEST = "vcore-set.json"
+VERSION = 1
+# The key under which a shard's footer says which set it belongs to.
+SHARD_KEY = b"vcore"
+
+
+def shard_name(number: int) -> str:
+    return f"shard-{number:05}.parquet"
+
+
+class Manifest(Options):
+    """`sources` is a digest of the inputs. `shards` has the rows in each shard, and is None until all are written."""
+
+    version: int = VERSION
+    model: str
+    encoders: dict[str, Identity]
+    settings: dict[str, Any]
+    sources: str
+    inputs_per_shard: int
+    shards: list[int] | None = None
+    sizes: dict[str, int] = {}
+    skipped: int = 0
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        values = read_json(path := folder / MANIFEST)
+        if (version := values.get("version")) != VERSION:
+            raise VcoreError(f"{path} is of version {version!r:.20}, and this vcore reads version {VERSION}")
+        return cls.parse(values, str(path))
+
+    def write(self, folder: Path) -> None:
+        with atomic_write(folder / MANIFEST, overwrite=True) as partial:
+            partial.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
+
+    @property
+    def stamp(self) -> str:
+        """Every shard carries this, so that one from another run is never taken for this set's."""
+        plan = self.model_dump_json(include={"encoders", "settings", "sources", "inputs_per_shard"})
+        return hashlib.sha256(plan.encode()).hexdigest()
