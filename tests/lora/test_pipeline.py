@@ -102,3 +102,17 @@ def test_a_rerun_tells_loras_apart_by_their_contents(tiny, two, cli, tmp_path):
         return json.loads(cli("run", "-m", tiny(), *SMALL_FLAGS, *flags)[1])[0]["output"]
 
     assert name(two[1][0], "a") == name(two[1][0], "b") != name(two[2][0], "a")
+    (tmp_path / "peft").mkdir()
+    names = set()
+    for alpha in (1, 2):
+        (tmp_path / "peft/adapter_config.json").write_text(json.dumps({"lora_alpha": alpha}))
+        names.add(name(two[1][0], "peft/adapter_model.safetensors"))
+    assert len(names) == 2
+
+
+def test_converting_says_when_it_loses_the_expert(tiny, two, cli, tmp_path):
+    low = save(tmp_path / "low.safetensors", two[1][1], lambda layer: f"transformer_2.{layer}")
+    convert = "lora", "convert", "--to", "kohya", "-o", "new.safetensors"
+    assert "Use it as new.safetensors@2" in cli(*convert, low, "-m", tiny("t2v-experts"))[2]
+    assert "Name the model" in cli(*convert, low, "--overwrite")[2]
+    assert "Name the model" not in cli(*convert, "missing.safetensors", "--overwrite")[2]

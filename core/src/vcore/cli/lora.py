@@ -26,7 +26,7 @@ def convert(
     from dataclasses import replace
 
     from vcore.lora import _writing, parse_loras
-    from vcore.lora._matching import match
+    from vcore.lora._matching import Unmatched, match
     from vcore.pipeline import Pipeline
 
     output, to = user_path(name), to.lower()
@@ -39,7 +39,7 @@ def convert(
     [lora], targets = parse_loras(source), list(Pipeline(model, device="cpu")._parts.targets.values())
     try:
         found = match(replace(lora, allow_unmatched=allow_unmatched), targets)
-    except VcoreError as error:
+    except Unmatched as error:
         raise VcoreError(f"{error}. Name the model that it is for with -m" if not model else str(error)) from None
     pairs = [(changes, target) for changes, target in zip(found, targets, strict=True) if changes]
     if len({changes[0].up.data_ptr() for changes, _ in pairs}) > 1:
@@ -51,6 +51,9 @@ def convert(
     if lost:
         log.warning(message)
     _writing.write_lora(output, tensors, to, overwrite)
+    if not all(found):
+        expert = 1 + [bool(changes) for changes in found].index(True)
+        log.warning(f"the new file does not say that it is for expert {expert} alone. Use it as {output}@{expert}")
     show(f"{len(tensors)} tensors | {output}")
 
 

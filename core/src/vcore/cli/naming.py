@@ -12,7 +12,7 @@ from pathlib import Path
 
 from vcore.errors import VcoreError
 from vcore.files import user_path
-from vcore.lora._dialects import locate
+from vcore.lora._dialects import locate, peft_settings
 from vcore.pipeline import Pipeline
 from vcore.request import Request
 
@@ -49,7 +49,8 @@ class AskedFor:
         self._pipe, self._weights = pipe, pipe.checkpoint.fingerprint()
         files = {name: user_path(value) for name, value in pipe._backend.options if isinstance(value, Path)}
         self._files = {name: _hashed(file) if file.is_file() else str(file) for name, file in files.items()}
-        self._loras = [_hashed(locate(lora.file)) for lora in pipe._loras]
+        paths = (locate(lora.file) for lora in pipe._loras)
+        self._loras = [(_hashed(path), peft_settings(path)[0]) for path in paths]
 
     def __call__(self, request: Request, ignoring: Collection[str]) -> str:
         plan = {**self._pipe.describe(request), "model": self._weights}

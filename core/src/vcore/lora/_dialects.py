@@ -32,6 +32,7 @@ _PREFIX = re.compile(
     r"((?P<folder>transformer(_[0-9]+)?)\.|(base_model|model|diffusion_model|unet|pipe|dit)\.)*"
     r"([A-Za-z0-9_]*?lora_(unet_+|transformer_)?)?"
 )
+_MAGNITUDES = re.compile(r"\.(dora_scale|lora_magnitude_vector)(\.|$)")
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
@@ -68,7 +69,7 @@ def locate(file: str | os.PathLike[str]) -> Path:
     return chosen[0]
 
 
-def _settings(path: Path) -> tuple[Mapping[str, Any], Path]:
+def peft_settings(path: Path) -> tuple[Mapping[str, Any], Path]:
     """PEFT's configuration, from diffusers' header entry or from the file beside the weights, and where it was."""
     if text := read_metadata(path).get("lora_adapter_metadata"):
         if not isinstance(settings := parse_json(text, path), dict):
@@ -106,6 +107,9 @@ def read_layers(path: Path) -> tuple[list[Layer], list[str]]:
     header = read_header(path)
     if path.stat().st_size > MAX_BYTES:
         raise VcoreError(f"{path} is larger than {MAX_BYTES >> 30} GiB, the limit for a LoRA")
+    # Skipping these as unmatched would merge other weights than were trained.
+    for key in filter(_MAGNITUDES.search, header):
+        raise VcoreError(f"{path} is a DoRA, which cannot be merged as a LoRA: it has {key}")
     layers: dict[tuple[str | None, str], Layer] = {}
     unknown = []
     for key, stored in header.items():
@@ -119,7 +123,7 @@ def read_layers(path: Path) -> tuple[list[Layer], list[str]]:
         layer.keys[role], layer.tensors[role] = key, read_tensor(stored)
         if not layer.tensors[role].numel() or not layer.tensors[role].float().isfinite().all():
             raise VcoreError(f"{path}: {key} is empty or holds NaN or infinity")
-    settings, where = _settings(path)
+    settings, where = peft_settings(path)
     for layer in layers.values():
         try:
             layer.scale = _scale(layer, settings) if "down" in layer.tensors else 1.0

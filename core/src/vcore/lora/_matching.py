@@ -24,6 +24,11 @@ _ENDINGS = {
     "diff_m": ("_modulation", "_scale_shift_table"),
 }
 _FACTORS = ("up", "down", "alpha", "rank")
+_MAX_SCALE = 1e6
+
+
+class Unmatched(VcoreError):
+    """The file is a LoRA, but perhaps for another model."""
 
 
 def _table(target: Target) -> Table:
@@ -69,7 +74,7 @@ def match(lora: Lora, targets: Sequence[Target]) -> list[list[Change]]:
     """What a LoRA changes in each of a model's DiTs."""
     path = locate(lora.file)
     if lora.expert and lora.expert > len(targets):
-        raise VcoreError(f"the LoRA {path} is for expert {lora.expert}, and this model has {len(targets)}")
+        raise Unmatched(f"the LoRA {path} is for expert {lora.expert}, and this model has {len(targets)}")
     layers, unknown = read_layers(path)
     folders = [target.folder for target in targets]
     # `transformer.` is the usual prefix for any DiT, and means the first only beside keys for a later one.
@@ -88,12 +93,14 @@ def match(lora: Lora, targets: Sequence[Target]) -> list[list[Change]]:
     listed = listing((key + why for key, why in sorted(unmatched.items(), key=lambda item: not item[1])), 12)
     if not any(changes):
         whom = f"expert {lora.expert} of this model" if lora.expert else "this model"
-        raise VcoreError(f"no key of the LoRA {path} matches {whom}" + (f". It has: {listed}" if listed else ""))
+        raise Unmatched(f"no key of the LoRA {path} matches {whom}" + (f". It has: {listed}" if listed else ""))
     if unmatched and not lora.allow_unmatched:
-        raise VcoreError(
+        raise Unmatched(
             f"{len(unmatched)} keys of the LoRA {path} match nothing in this model: {listed}. "
-            "To skip them, pass --allow-unmatched (allow_unmatched=True)"
+            "To skip them, pass --allow-unmatched, or vcore.Lora(file, allow_unmatched=True)"
         )
+    if (scale := max(abs(change.scale) for found in changes for change in found)) > _MAX_SCALE:
+        raise VcoreError(f"strength x alpha / rank is {scale:g} in the LoRA {path}, and the limit is {_MAX_SCALE:g}")
     if unmatched:
         log.warning(f"skipping {len(unmatched)} unmatched keys of the LoRA {path}: {listed}")
     return changes
