@@ -78,6 +78,46 @@ def test_failing_that_the_latents_are_saved_and_decoded_later(tiny, cli, short_o
     assert "reads version 1" in cli("decode", "new.safetensors")[2]
 
 
+MIRROR = """
+    from vcore.stage import FRAMES, Stage
+
+    class Mirror(Stage):
+        name = "mirror"
+        needs = provides = (FRAMES,)
+
+        def run(self, state, run):
+            state[FRAMES] = (chunk[:, :, ::-1].copy() for chunk in state[FRAMES])
+
+    @hookimpl
+    def vcore_stages():
+        return [Component("mirror", "mirroring:Mirror", "")]
+"""
+
+
+def test_decoding_later_finishes_the_same_run(tiny, hunyuan, cli, install, short_of_memory, caplog):
+    install("mirroring", MIRROR)
+    run, file = ("run", "a ball", "-m", tiny(), *SMALL_FLAGS, "--seed", 0, "--stage", "mirror"), "a.latents.safetensors"
+    assert cli(*run, "-o", "whole.mp4")[0] == 0
+    short_of_memory(lambda *_: True)
+    assert cli(*run, "-o", "a.mp4")[0] == 1 and f"saved in {file}" in cli("decode", file)[2]
+    assert len(list(Path().glob("*.safetensors"))) == 1
+    short_of_memory(lambda *_: False)
+    assert cli("decode", file, "--device", "cpu")[0] == 0
+    assert json.loads(cli("compare", "a.mp4", "whole.mp4", "--json")[1])["ssim"] == pytest.approx(1)
+    settings = vcore.Pipeline(tiny(), model_options={"vae_dtype": "float32"}).decode(file).settings
+    assert "lacks: mirror" in caplog.text and "mirror" not in settings["stages"]
+    assert settings["model_options"] == {"vae_dtype": "float32"}
+    assert "of the family wan" in cli("decode", file, "-m", hunyuan, "-o", "b.mp4")[2]
+
+
+def test_arguments_of_another_type_are_refused(tiny):
+    pipe = vcore.Pipeline(tiny())
+    with pytest.raises(vcore.VcoreError, match="not ndarray"):
+        pipe.decode(np.zeros((1, 4, 1, 2, 2)))
+    with pytest.raises(vcore.VcoreError, match="expected a request"):
+        pipe.memory("a ball")
+
+
 def test_in_python_the_error_holds_them(tiny, short_of_memory, tmp_path, monkeypatch):
     pipe = vcore.load(tiny())
     expected = pipe.generate("a ball", **SMALL)

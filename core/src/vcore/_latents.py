@@ -26,11 +26,13 @@ class Undecoded(OutOfMemory):
     record: Mapping[str, Any]
 
     def saved(self, stem: Path) -> OutOfMemory:
-        """Write the latents under a new name, and return the error that says so."""
+        """Write the latents under a new name unless they came from a file, and return the error that says so."""
         taken = os.path.lexists(stem.with_name(stem.name + SUFFIX))
-        path = stem.with_name(stem.name[:100] + f"-{secrets.token_hex(3)}" * taken + SUFFIX)
+        path = self.file or stem.with_name(stem.name[:100] + f"-{secrets.token_hex(3)}" * taken + SUFFIX)
+        metadata = {"vcore": json.dumps({"version": VERSION, **self.record})}
         try:
-            write_tensors(path, {"latents": self.latents}, {"vcore": json.dumps({"version": VERSION, **self.record})})
+            if not self.file:
+                write_tensors(path, {"latents": self.latents}, metadata)
             error = OutOfMemory(f"{self}. The latents are saved in {path}. `vcore decode` makes the video from them")
             error.file = path
         except VcoreError as failure:
@@ -49,6 +51,13 @@ def read_record(path: Path) -> dict[str, Any]:
     if not isinstance(record.get("source"), str) or not isinstance(record.get("settings"), dict):
         raise VcoreError(f"{path} has a damaged record of its settings")
     return record
+
+
+def later_stages(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The options, by name, of the stages that were to follow decoding."""
+    stages = settings.get("stages")
+    names = list(stages) if isinstance(stages, dict) else []
+    return {name: settings["stages"][name] for name in names[names.index("decode") + 1 :]} if "decode" in names else {}
 
 
 def read_latents(path: Path) -> tuple[Tensor, dict[str, Any]]:

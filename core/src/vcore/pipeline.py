@@ -5,6 +5,7 @@ import itertools
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor
 from vcore import _fp8, _loading
 from vcore._defaults import Defaults, read_stored
 from vcore._execution import Callback, Execution, report
-from vcore._latents import Given, Undecoded, read_latents
+from vcore._latents import Given, Undecoded, later_stages, read_latents
 from vcore._placement import Demand, Placement
 from vcore._planner import Planner
 from vcore._selection import check_keywords, choose_backend, choose_model, choose_validators, make
@@ -38,6 +39,10 @@ log = logging.getLogger("vcore")
 
 def _described(lora: Lora) -> dict[str, Any]:
     return {"file": lora.file, "strength": lora.strength, **({"expert": lora.expert} if lora.expert else {})}
+
+
+def _stage_options(stages: Sequence[Stage]) -> dict[str, Any]:
+    return {stage.name: stage.options.model_dump(mode="json") for stage in stages}
 
 
 class Pipeline:
@@ -201,6 +206,8 @@ class Pipeline:
 
     def _place(self, request: Request | None, stages: Sequence[Stage]) -> tuple[Demand, Placement, float]:
         """Without a request, the plan is for the model's default one, and nothing is refused."""
+        if not isinstance(request, Request | None):
+            raise VcoreError(f"expected a request, as from pipe.request(prompt), not {request!r:.40}")
         store, planned = self._parts, request or self._defaults.typical()
         demand = self._planner.demand(planned, self.model, store, stages, self._shortcut is not None)
         placement, room = self._planner.plan(demand, store)
@@ -252,7 +259,7 @@ class Pipeline:
             "attention_kernel": self._backend.kernel(self._case(request)),
             **({"quantize": self._quantize} if self._quantize else {}),
             **({"teacache": self._teacache.model_dump(mode="json")} if self._teacache else {}),
-            "stages": {stage.name: stage.options.model_dump(mode="json") for stage in self._stages},
+            "stages": _stage_options(self._stages),
         }
 
     def _start(
@@ -289,7 +296,13 @@ class Pipeline:
             latents,
         )
 
-    def _stream(self, execution: Execution, stages: Sequence[Stage] = (), given: Mapping[str, Any] = {}) -> Stream:
+    def _stream(
+        self,
+        execution: Execution,
+        stages: Sequence[Stage] = (),
+        given: Mapping[str, Any] = {},
+        file: Path | None = None,
+    ) -> Stream:
         settings = given or self.describe(execution.request)
 
         def frames() -> Iterator[Frames]:
@@ -297,6 +310,7 @@ class Pipeline:
                 yield from execution.chunks(stages or self._stages, FRAMES)
             except Undecoded as failure:
                 failure.record = {"source": self.checkpoint.hub_id or str(self.checkpoint.folder), "settings": settings}
+                failure.file = file
                 raise
 
         return Stream(frames(), settings, execution.timings)
@@ -310,19 +324,31 @@ class Pipeline:
         self, latents: Tensor | str | os.PathLike[str], *, callback: Callback | None = None, fps: float | None = None
     ) -> Stream:
         """The frames of latents from `denoise`, or of a file that a failed run saved. Only the decoder loads."""
-        latents, settings = (latents, {}) if isinstance(latents, Tensor) else read_latents(user_path(latents))
+        file, settings = None, dict[str, Any]()
+        if isinstance(latents, str | os.PathLike):
+            latents, settings = read_latents(file := user_path(latents))
+        if not isinstance(latents, Tensor):
+            raise VcoreError(f"latents are a tensor or a file's name, not {type(latents).__name__}")
+        if (family := settings.get("family", self._family)) != self._family:
+            raise VcoreError(f"{file} holds latents of the family {family!s:.40}, which {self._family} cannot decode")
         fps = settings.get("fps") if fps is None else fps
         if not latents.is_floating_point():
             raise VcoreError(f"latents are floats, not {latents.dtype}")
         request = self.model.request_for(latents.shape, self.defaults(fps=fps))
         stages = [Given(latents), *itertools.dropwhile(lambda stage: FRAMES not in stage.provides, self._stages)]
         check_wiring(stages)
+        later, ours = later_stages(settings), _stage_options(stages[1:])
+        if absent := [name for name in later if name not in ours]:
+            log.warning(f"the run that saved {file} had further stages, which this one lacks: {', '.join(absent)}")
+        earlier, options = (x if isinstance(x := settings.get(n), dict) else {} for n in ("stages", "model_options"))
         settings = {
             "model": self.checkpoint.name,
             **settings,
+            "model_options": options | self.model.options.model_dump(mode="json", exclude_unset=True),
+            "stages": {name: own for name, own in earlier.items() if name not in later} | ours,
             **request.model_dump(include={"height", "width", "num_frames", "fps"}),
         }
-        return self._stream(self._execution(request, stages, callback), stages, settings)
+        return self._stream(self._execution(request, stages, callback), stages, settings, file)
 
     def stream(self, prompt: str | Request, *, callback: Callback | None = None, **settings: Any) -> Stream:
         """The frames of `generate`, in chunks as they are decoded."""

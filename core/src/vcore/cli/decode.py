@@ -10,6 +10,8 @@ from vcore.commands import Flags
 from vcore.errors import VcoreError
 from vcore.files import user_path
 
+_SETTINGS = {"model", "model_options", "device", "dtype", "max_memory", "kernels", "stages", "fps"}
+
 
 def decode(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A .latents.safetensors file.")],
@@ -24,28 +26,22 @@ def decode(
     overwrite: Flags.Overwrite = False,
 ) -> None:
     """Make the video from latents that a run saved when it could not decode them. Only the decoder is loaded."""
-    from vcore._latents import SUFFIX, read_record
+    from vcore._latents import SUFFIX, later_stages, read_record
+    from vcore._registry import registry
     from vcore.cli.progress import showing_progress
     from vcore.cli.setup import make_pipeline
 
     source = user_path(file)
     record = read_record(source)
     values = gather((), {"model": model, "device": device, "dtype": dtype, "max_memory": max_memory}, assignments or ())
-    if unused := values.keys() - {
-        "model",
-        "model_options",
-        "device",
-        "dtype",
-        "max_memory",
-        "kernels",
-        "stages",
-        "fps",
-    }:
+    if unused := values.keys() - _SETTINGS:
         raise VcoreError(f"{', '.join(sorted(unused))} cannot change latents that are finished")
     if "model" not in values:
         say(f"decoding with {record['source']}")
     if isinstance(own := record["settings"].get("model_options"), dict):
         values["model_options"] = own | values.get("model_options", {})
+    installed = registry().claims("stage")
+    values.setdefault("stages", {name: x for name, x in later_stages(record["settings"]).items() if name in installed})
     pipe, settings = make_pipeline({"model": record["source"], **values})
     with showing_progress("load") as callback:
         stream = pipe.decode(source, callback=callback, **settings)
