@@ -109,3 +109,10 @@ def test_a_tokenizer_without_its_vocabulary_is_refused(folder, file):
     (folder / file).unlink()
     with pytest.raises(vcore.VcoreError, match=file.rpartition("/")[2]):
         vcore.load(folder)
+
+
+def test_a_pickle_that_changed_between_turns_is_refused(folder):
+    pipe, file = vcore.load(folder, placement="turns"), folder / CLIP_FOLDER / "pytorch_model.bin"
+    torch.save({name: 2 * x for name, x in torch.load(file).items()}, file)
+    with pytest.raises(vcore.VcoreError, match="changed or gone"):
+        pipe.denoise("a cat", **SMALL)

@@ -112,9 +112,14 @@ class Store:
         for name, part in self._unloaded(names).items():
             if isinstance(part, kind):
                 part.check(self._checkpoint)
-            if isinstance(part, Weights) and type(part).load is Weights.load:
-                files = {tensor.path for tensor in part.stored(self._checkpoint).values()}
-                self._stamps[name] = {path: _stamp(path) for path in files}
+            if isinstance(part, Weights):
+                self._stamps[name] = {path: _stamp(path) for path in self._files(part)}
+
+    def _files(self, part: Weights) -> set[Path]:
+        if type(part).load is Weights.load:
+            return {tensor.path for tensor in part.stored(self._checkpoint).values()}
+        # A part that loads itself may have files of any format.
+        return {path for pattern in part.files(self._checkpoint) for path in self._checkpoint.folder.glob(pattern)}
 
     @contextmanager
     def working(self, doing: str) -> Iterator[None]:
