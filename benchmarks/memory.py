@@ -37,7 +37,7 @@ def measure(bench: Bench) -> Iterator[Row]:
     for name, dit, steps, cap in (("1.3B", full_size.DIT, 4, 8), ("14B", full_size.WAN_14B, 2, 16)):
         folder, title = full_size.wan(bench.scratch / f"wan{name.lower()}", dit), f"{name} under {cap} GiB"
         (expected, resident), (video, capped) = run(folder, steps, None), run(folder, steps, cap)
-        differing = np.count_nonzero(video.frames != expected.frames) + int((video.latents != expected.latents).sum())
+        differing = int(np.sum(video.frames != expected.frames)) + int((video.latents != expected.latents).sum())
         yield Row(f"{title}: peak memory", "GiB", capped["peak"], resident["peak"], limit=cap)
         yield Row(f"{title}: the estimate of that", "GiB", capped["estimate"], resident["estimate"])
         yield Row(f"{title}: pinned host memory", "GiB", capped["host"])

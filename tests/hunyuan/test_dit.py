@@ -135,6 +135,6 @@ def test_the_fused_feed_forward_takes_layers_that_were_replaced():
 
 
 def test_fp8_takes_every_layer_of_the_blocks_but_the_modulation(dit):
-    assert _fp8.convert(dit) == 2 * 8 + 2 * 3
+    assert sum(map(_fp8.convert, dit.repeated_blocks())) == 2 * 8 + 2 * 3
     left = [name for block in dit.repeated_blocks() for name, x in block.named_modules() if isinstance(x, nn.Linear)]
     assert left == ["video.modulation", "text.modulation"] * 2 + ["modulation"] * 2
