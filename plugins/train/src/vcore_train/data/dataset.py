@@ -58,10 +58,10 @@ def _check_encoders(shards: Sequence[Shard], trainable: Trainable, runtime: Runt
 
 
 def _check_belongs(shard: Shard, file: Any) -> None:
-    stamp = footer(file).get("stamp")
-    if stamp and not shard.manifest:
+    notes = footer(file)
+    if notes and not shard.manifest:
         raise VcoreError(f"{shard.path} is part of a set. Name the set's folder, which must hold its {MANIFEST}")
-    if shard.manifest and (stamp, file.metadata.num_rows) != (shard.manifest.stamp, shard.rows):
+    if shard.manifest and (notes.get("stamp"), notes.get("number")) != shard.mark:
         raise VcoreError(f"{shard.path} does not belong to this set. Run the same `vcore prepare` again to mend it")
 
 
@@ -150,7 +150,7 @@ class Dataset:
         model = self._trainable.model
         if latent := shapes.get(LATENT):
             rule = model.size_rule
-            least = {"height": rule.side, "width": rule.side, "num_frames": rule.first_frames}
+            least: dict[str, Any] = {"height": rule.side, "width": rule.side, "num_frames": rule.first_frames}
             model.request_for((1, *latent), model.request_type.model_construct(prompt="", **least))
         if problems := list(self._trainable.check_row(shapes)):
             raise CheckFailed(problems)

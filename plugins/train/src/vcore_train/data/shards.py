@@ -25,11 +25,11 @@ _NOT_FOR_TRAINING = ("validation_parquet_dataset", "validation_dataset", "map_st
 
 @dataclass(frozen=True)
 class Shard:
-    """`manifest` is None in FastVideo's sets."""
+    """`manifest` is None in FastVideo's sets. `mark` is the stamp and the number that the footer must have."""
 
     path: Path
     manifest: Manifest | None = None
-    rows: int | None = None
+    mark: tuple[str, int] | None = None
 
 
 def natural(name: str) -> tuple[list[str | int], str]:
@@ -62,7 +62,8 @@ def _ours(folder: Path) -> Iterator[Shard]:
     manifest = Manifest.read(folder)
     if manifest.shards is None:
         raise VcoreError(f"{folder} is unfinished. Run the same `vcore prepare` again to complete it")
-    return (Shard(folder / shard_name(number), manifest, rows) for number, rows in enumerate(manifest.shards) if rows)
+    stamp = manifest.stamp
+    return (Shard(folder / shard_name(n), manifest, (stamp, n)) for n, rows in enumerate(manifest.shards) if rows)
 
 
 def find_shards(path: Path, above: Sequence[Path] = ()) -> Iterator[Shard]:

@@ -85,4 +85,14 @@ def validation_requests(file: Path, pipe: Pipeline, settings: Mapping[str, Any])
     records = list(_records(file))
     _check_count(file, len(records))
     given = {"seed": 0} | {name: value for name, value in settings.items() if value is not None}
-    return requests_for(pipe, file, records, given, lambda row: _with_image(row, file, pipe.model.takes_image))
+    few_steps = getattr(pipe.defaults(**given), "timesteps", None)
+
+    def adapt(record: dict[str, Any]) -> dict[str, Any]:
+        names = {setting_name(key): key for key, value in record.items() if value is not None}
+        # A student is usually validated on its teacher's file.
+        if few_steps and "num_inference_steps" in names and "timesteps" not in names:
+            log.warning(f"{file}: the rows' steps are not used, since this model has {len(few_steps)} of its own")
+            del record[names["num_inference_steps"]]
+        return _with_image(record, file, pipe.model.takes_image)
+
+    return requests_for(pipe, file, records, given, adapt)

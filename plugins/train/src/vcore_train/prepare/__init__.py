@@ -1,0 +1,1 @@
+"""`vcore prepare`: from clips and captions to a training set."""

@@ -1,0 +1,126 @@
+"""Turns inputs into shards. One thread decodes the next clips while the encoders work."""
+
+import queue
+import threading
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from vcore.errors import OutOfMemory, VcoreError
+from vcore.trainable import LATENT, Encoders, Trainable
+from vcore_train.prepare.clips import Pixels, read_clips
+from vcore_train.prepare.folder import Notes, ShardWriter, writing_shard
+from vcore_train.prepare.sizes import Sizes
+from vcore_train.prepare.sources import Input
+
+_CLIPS_AHEAD = 2
+
+T = TypeVar("T")
+
+
+def ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
+    """The same items, made on another thread. Closing this stops it."""
+    waiting: queue.Queue[T] = queue.Queue(_CLIPS_AHEAD)
+    stop = threading.Event()
+
+    def make() -> None:
+        with closing(items):
+            for item in items:
+                while not stop.is_set():
+                    with suppress(queue.Full):
+                        waiting.put(item, timeout=0.05)
+                        break
+                if stop.is_set():
+                    return
+
+    with ThreadPoolExecutor(1, "vcore-decode") as pool:
+        making = pool.submit(make)
+        try:
+            while not (making.done() and waiting.empty()):
+                with suppress(queue.Empty):
+                    yield waiting.get(timeout=0.05)
+            making.result()
+        finally:
+            stop.set()
+
+
+def _decoded(inputs: Sequence[Input], sizes: Sizes | None) -> Generator[Pixels | str | None, None, None]:
+    """For each input its clips, then the reason if it failed, then None."""
+    for item in inputs:
+        try:
+            if item.file and sizes:
+                yield from read_clips(item.file, sizes)
+        except VcoreError as error:
+            yield str(error).replace(f" {item.file}", " it").replace(str(item.file), "it", 1)
+        yield None
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """`sizes` is None for prompts alone."""
+
+    trainable: Trainable
+    encoders: Encoders
+    sizes: Sizes | None
+    i2v: bool
+
+    def _add(self, writer: ShardWriter, size: str, labels: dict[str, Any], row: Mapping[str, torch.Tensor]) -> None:
+        for name, tensor in row.items():
+            # This comes of the weights or the precision. Skipping the input would hide that.
+            if not tensor.isfinite().all():
+                raise VcoreError(f"the {name} of {labels['id']} is not finite. Try --dtype float32")
+        writer.add(size, labels, row)
+
+    def _add_input(self, writer: ShardWriter, item: Input, decoded: Iterator[Pixels | str | None]) -> None:
+        text = None
+        if not self.sizes:
+            text = self.trainable.encode_text(item.caption, self.encoders)
+            self._add(writer, "prompt", {"id": item.name, "caption": item.caption}, text)
+        number = 0
+        while (clip := next(decoded)) is not None:
+            name, number = f"{item.name}#{number + 1}" if number else item.name, number + 1
+            if isinstance(clip, str):
+                writer.notes.skips.append((name, clip))
+                continue
+            assert self.sizes
+            text = text or self.trainable.encode_text(item.caption, self.encoders)
+            pixels = torch.from_numpy(clip).to(self.encoders.runtime.device).movedim(-1, 0).float()
+            pixels = pixels.div_(255).mul_(2).sub_(1).contiguous()
+            latent = self.trainable.encode_video(pixels, self.encoders)
+            image = self.trainable.encode_image(pixels, self.encoders) if self.i2v else {}
+            (frames, height, width, _), fps = clip.shape, float(self.sizes.fps)
+            labels = {
+                "id": name,
+                "file_name": item.name,
+                "caption": item.caption,
+                "media_type": "video" if frames > 1 else "image",
+                "width": width,
+                "height": height,
+                "num_frames": latent.shape[1],  # Latent frames, as in FastVideo.
+                "duration_sec": frames / fps,
+                "fps": fps,
+            }
+            self._add(writer, f"{frames}x{height}x{width}", labels, {LATENT: latent, **text, **image})
+
+    def write(
+        self, folder: Path, stamp: str, shards: Mapping[int, Sequence[Input]], tick: Callable[[], None]
+    ) -> dict[int, Notes]:
+        """Writes any of a set's shards, given each one's inputs by its number. `tick` is called after each input."""
+        notes, inputs = {}, [item for items in shards.values() for item in items]
+        with closing(ahead(_decoded(inputs, self.sizes))) as decoded, torch.no_grad(), self.encoders.runtime.current():
+            for number, items in shards.items():
+                with writing_shard(folder, number, stamp) as writer:
+                    for item in items:
+                        try:
+                            self._add_input(writer, item, decoded)
+                        except torch.OutOfMemoryError:
+                            advice = "Free the device and run this again to resume, or choose a smaller size"
+                            raise OutOfMemory(f"out of memory while encoding {item.name}. {advice}") from None
+                        tick()
+                notes[number] = writer.notes
+        return notes

@@ -1,0 +1,137 @@
+"""The output folder. Shard k holds the k-th run of inputs, so shards can be written in any order and by anyone."""
+
+import hashlib
+import json
+import os
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from torch import Tensor
+
+from vcore.errors import VcoreError
+from vcore.files import atomic_write
+from vcore_train.data.columns import to_cells
+from vcore_train.data.manifest import MANIFEST, SHARD_KEY, Manifest, shard_name
+from vcore_train.data.shards import footer, open_parquet
+
+SKIPPED = "skipped.jsonl"
+_SHARD, _PARTIAL = re.compile(r"shard-[0-9]{5}\.parquet"), re.compile(r"\.vcore-[0-9a-f]{12}\.partial")
+_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bytes: pa.large_binary(), list: pa.list_(pa.int64())}
+
+
+@dataclass
+class Notes:
+    """What a shard's footer records: its rows by size, and the inputs that gave none, with the reasons."""
+
+    sizes: Counter[str] = field(default_factory=Counter)
+    skips: list[tuple[str, str]] = field(default_factory=list)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes the folder, and keeps other runs out of it. A folder that stays empty is removed again."""
+    try:
+        made = not folder.is_dir()
+        folder.mkdir(parents=True, exist_ok=True)
+        handle = None if sys.platform == "win32" else os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise VcoreError(f"cannot make the folder {folder}: {error.strerror}") from None
+    try:
+        if handle is not None:
+            import fcntl
+
+            try:
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                made = False
+                raise VcoreError(f"another `vcore prepare` is writing to {folder}") from None
+            except OSError:
+                pass  # Some network file systems have no locks.
+        yield
+    finally:
+        if made:
+            with suppress(OSError):
+                folder.rmdir()
+        if handle is not None:
+            os.close(handle)
+
+
+def holds_set(folder: Path) -> bool:
+    """Refuses a folder that is neither empty nor one of our sets."""
+    if (folder / MANIFEST).is_file():
+        return True
+    for entry in sorted(folder.iterdir()):
+        if not entry.name.startswith("."):
+            raise VcoreError(f"{folder} holds other files, such as {entry.name}, and no set. Choose another folder")
+    return False
+
+
+def clear(folder: Path, everything: bool) -> None:
+    """Removes what a killed run was writing, and with `everything` the shards too. Other files stay."""
+    for entry in folder.iterdir():
+        if _PARTIAL.fullmatch(entry.name) or (everything and (_SHARD.fullmatch(entry.name) or entry.name == SKIPPED)):
+            entry.unlink()
+
+
+def read_notes(folder: Path, number: int, stamp: str) -> Notes | None:
+    """None unless the shard is whole and belongs to this set."""
+    with suppress(VcoreError), open_parquet(folder / shard_name(number)) as file:
+        if ((notes := footer(file)).get("stamp"), notes.get("number")) == (stamp, number):
+            return Notes(Counter(notes["sizes"]), [(name, reason) for name, reason in notes["skips"]])
+    return None
+
+
+class ShardWriter:
+    """Rows go to the file as they come, each as a row group, so that one can be read without the others."""
+
+    def __init__(self, file: Any) -> None:
+        self.notes, self._file = Notes(), file
+        self._writer: Any = None
+
+    def _open(self, schema: Any) -> Any:
+        plain = {"use_dictionary": False, "write_statistics": False, "store_schema": False}
+        return pq.ParquetWriter(self._file, schema, compression="zstd", write_page_checksum=True, **plain)
+
+    def add(self, size: str, labels: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        cells = {column: cell for name, tensor in tensors.items() for column, cell in to_cells(name, tensor).items()}
+        digest = hashlib.sha256()
+        for name in tensors:
+            digest.update(cells[f"{name}_bytes"])
+        cells = {**labels, "digest": digest.hexdigest(), **cells}
+        self._writer = self._writer or self._open(pa.schema({name: _TYPES[type(cell)] for name, cell in cells.items()}))
+        self._writer.write_table(pa.Table.from_pylist([cells], self._writer.schema))
+        self.notes.sizes[size] += 1
+
+    def close(self, **identity: Any) -> None:
+        writer = self._writer or self._open(pa.schema({"id": pa.string()}))
+        writer.add_key_value_metadata({SHARD_KEY: json.dumps({**identity, **vars(self.notes)})})
+        writer.close()
+
+
+@contextmanager
+def writing_shard(folder: Path, number: int, stamp: str) -> Iterator[ShardWriter]:
+    with atomic_write(folder / shard_name(number), overwrite=True) as partial, partial.open("wb") as file:
+        writer = ShardWriter(file)
+        try:
+            yield writer
+        finally:
+            writer.close(stamp=stamp, number=number)
+
+
+def finish(folder: Path, plan: Manifest, notes: Sequence[Notes], skips: Sequence[tuple[str, str]]) -> Manifest:
+    """Lists the skipped inputs, and then marks the set as whole."""
+    with atomic_write(folder / SKIPPED, overwrite=True) as partial:
+        lines = (json.dumps({"input": name, "reason": reason}, ensure_ascii=False) + "\n" for name, reason in skips)
+        partial.write_text("".join(lines), encoding="utf-8", errors="backslashreplace")
+    sizes = dict(sum((shard.sizes for shard in notes), Counter()).most_common())
+    counts = {"shards": [shard.sizes.total() for shard in notes], "sizes": sizes, "skipped": len(skips)}
+    (manifest := plan.model_copy(update=counts)).write(folder)
+    return manifest

@@ -1,0 +1,136 @@
+"""Recognises how a source is laid out, and lists its inputs in a fixed order."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from vcore.commands import beside
+from vcore.errors import VcoreError, listing
+from vcore.files import read_text
+from vcore_train.data.manifest import MANIFEST
+from vcore_train.data.shards import natural
+from vcore_train.prepare.sources import Input, checked, is_media, sidecars
+from vcore_train.prepare.tables import locate, read_table
+
+MAX_INPUTS = 1_000_000
+_TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
+_TABLES = ("videos2caption.json", "metadata.csv", "metadata.tsv", "metadata.jsonl")
+_VIDEO_LISTS, _IMAGE_LISTS = ("video.txt", "videos.txt"), ("image.txt", "images.txt")
+_CAPTION_LISTS = ("prompt.txt", "prompts.txt", "caption.txt", "captions.txt")
+_CLUTTER = ("__macosx", "thumbs.db", "desktop.ini")
+_MERGE_LINE = re.compile(r"(.*),(.+\.json)\W*", re.IGNORECASE)
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        names = [entry.name for entry in folder.iterdir()]
+    except OSError as error:
+        raise VcoreError(f"cannot read {folder}: {error.strerror}") from None
+    return [folder / name for name in sorted(names, key=natural) if name[0] != "." and name.lower() not in _CLUTTER]
+
+
+def _named(files: Sequence[Path], names: Sequence[str]) -> list[Path]:
+    """Those with one of the names, unless they are the caption of a clip that happens to be called so."""
+    stems = {file.stem.lower() for file in files if is_media(file.name)}
+    return [file for file in files if file.name.lower() in names and file.stem.lower() not in stems]
+
+
+def _merged(path: Path, caption_column: str | None) -> Iterator[Input]:
+    """FastVideo's paths start at its working directory, which is seldom ours, so each ending of them is tried."""
+
+    def find(written: str) -> Path:
+        parts = Path(name := written.strip().strip("\"'").replace("\\", "/")).parts
+        endings = (path.parent.joinpath(*parts[start:]) for start in range(len(parts)))
+        return next(filter(os.path.exists, [beside(path.parent, name), beside(Path(), name), *endings]), Path(name))
+
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if match := _MERGE_LINE.fullmatch(line):
+            yield from read_table(find(match[2]), caption_column, [find(match[1])])
+        elif line.strip():
+            raise VcoreError(f"{path}, line {number}: expected a folder of videos, a comma and a .json file")
+
+
+def _paired(path: Path) -> Iterator[Input]:
+    """finetrainers' lists, which are paired by line."""
+    if len(found := _named(_entries(path.parent), _CAPTION_LISTS)) != 1:
+        have = listing(file.name for file in found) or "none"
+        raise VcoreError(f"{path} needs exactly one of {listing(_CAPTION_LISTS)} beside it, and has {have}")
+    names, captions = ([line.strip() for line in read_text(file).rstrip().split("\n")] for file in (path, found[0]))
+    # Blank lines are spacing, unless they keep the place of a missing caption.
+    if len(names) != len(captions) or sum(map(bool, names)) == sum(map(bool, captions)):
+        names, captions = list(filter(None, names)), list(filter(None, captions))
+    if len(names) != len(captions):
+        raise VcoreError(
+            f"{path} has {len(names)} files and {found[0].name} has {len(captions)} captions. They are paired by line"
+        )
+    for number, (name, caption) in enumerate(zip(names, captions, strict=True), 1):
+        if name := name.strip('"'):
+            yield Input(name.replace("\\", "/"), caption, locate(name, [path.parent, path.parent / "videos"]))
+        elif caption:
+            yield Input(f"{path.name}, line {number}", problem="a caption without a file")
+
+
+class _Walk:
+    def __init__(self, caption_column: str | None) -> None:
+        self.caption_column, self.read_a_table = caption_column, False
+
+    def file(self, path: Path) -> Iterator[Input]:
+        name, suffix = path.name.lower(), path.suffix.lower()
+        if suffix in _TABLE_SUFFIXES:
+            self.read_a_table = True
+            return read_table(path, self.caption_column)
+        if name in (*_VIDEO_LISTS, *_IMAGE_LISTS):
+            return _paired(path)
+        if is_media(name):
+            near = [file for file in _entries(path.parent) if file.name.lower().startswith(path.stem.lower())]
+            return (item for item in sidecars(near) if item.name == path.name)
+        if suffix not in (".txt", ""):
+            raise VcoreError(f"{path} is not a video, an image, or a list in .txt, {', '.join(_TABLE_SUFFIXES)}")
+        lines = [line.strip() for line in read_text(path).split("\n") if line.strip()]
+        if name == "merge.txt" or (lines and all(map(_MERGE_LINE.fullmatch, lines))):
+            self.read_a_table = True
+            return _merged(path, self.caption_column)
+        if lines and all(map(is_media, lines)):
+            return _paired(path)
+        return read_table(path, None)
+
+    def folder(self, path: Path, above: Sequence[Path] = ()) -> Iterator[Input]:
+        """A folder with a list holds what that names. Any other holds its own files and those of its folders."""
+        entries = _entries(path)
+        files = [entry for entry in entries if not entry.is_dir()]
+        # merge.txt stands beside the table that it names, and a list of videos beside one of their first frames.
+        lists = _named(files, ("merge.txt",)) or _named(files, (*_TABLES, *_VIDEO_LISTS)) or _named(files, _IMAGE_LISTS)
+        if len(lists) > 1:
+            names = listing(file.name for file in lists)
+            raise VcoreError(f"{path} has several lists ({names}). Name the one to use in place of the folder")
+        if lists:
+            for item in self.file(lists[0]):
+                if not item.file and not item.problem:
+                    raise VcoreError(f"{lists[0]} needs a column named file_name. For prompts alone, name the file")
+                yield item
+            return
+        yield from sidecars(files)
+        above = (*above, path.resolve())
+        for folder in entries:
+            if folder.is_dir() and folder.resolve() not in above and not (folder / MANIFEST).exists():
+                yield from (replace(item, name=f"{folder.name}/{item.name}") for item in self.folder(folder, above))
+
+
+def list_inputs(
+    source: Path, caption: str = "", caption_column: str | None = None, text_only: bool = False
+) -> list[Input]:
+    """Every input of a folder, a list or a prompts file, the unusable ones included. No media file is opened."""
+    if not os.path.exists(source):  # noqa: PTH110 (pathlib's raises for a long name)
+        raise VcoreError(f"{source} does not exist")
+    if not source.is_dir() and not source.is_file():
+        raise VcoreError(f"{source} is neither a folder nor a regular file")
+    walk = _Walk(caption_column)
+    found = itertools.islice(walk.folder(source) if source.is_dir() else walk.file(source), MAX_INPUTS + 1)
+    if len(inputs := [checked(item, caption, text_only) for item in found]) > MAX_INPUTS:
+        raise VcoreError(f"{source} has more than {MAX_INPUTS:,} inputs, the limit for a set. Training takes several")
+    if caption_column and not walk.read_a_table:
+        raise VcoreError(f"--caption-column is for a CSV or JSON table, and {source} has none")
+    return inputs

@@ -1,0 +1,163 @@
+"""Plans a set, writes the shards that it lacks, and reports."""
+
+import hashlib
+import itertools
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vcore import Pipeline
+from vcore.commands import counting, say, show
+from vcore.errors import OutOfMemory, VcoreError, listing
+from vcore.files import user_path
+from vcore.trainable import Trainable
+from vcore_train.data.identity import differences, identities
+from vcore_train.data.manifest import Manifest
+from vcore_train.encoders import load_encoders
+from vcore_train.prepare.encoding import Encoder
+from vcore_train.prepare.folder import SKIPPED, clear, finish, holds_set, locked, read_notes
+from vcore_train.prepare.layouts import list_inputs
+from vcore_train.prepare.sizes import Sizes
+from vcore_train.prepare.sources import Input
+
+# A kill loses at most one shard's work, so shards are small until there would be too many files.
+CLIPS_A_SHARD, PROMPTS_A_SHARD, MAX_SHARDS = 16, 128, 4096
+_FOR_CLIPS = ("height", "width", "buckets", "num_frames", "min_frames", "fps", "clips")
+
+Skips = Sequence[tuple[str, str]]
+
+
+def _digest(inputs: Sequence[Input]) -> str:
+    """By samples of the files and not by their times, so that a copy of the sources resumes."""
+    digest = hashlib.sha256()
+    for item in inputs:
+        digest.update(ascii((item.name, item.caption)).encode())
+        if item.file:
+            with suppress(OSError), item.file.open("rb") as file:
+                digest.update(str(size := file.seek(0, os.SEEK_END)).encode())
+                for start in (0, size // 2, max(size - 4096, 0)):
+                    file.seek(start)
+                    digest.update(file.read(4096))
+    return digest.hexdigest()
+
+
+def _pipeline(given: Mapping[str, Any]) -> Pipeline:
+    pairs = [option.partition("=") for option in given["model_option"] or ()]
+    for name, equals, _ in pairs:
+        if not equals:
+            raise VcoreError(f"--model-option takes NAME=VALUE, not {name!r}")
+    keywords = {name: given[name] for name in ("model", "device", "dtype", "preset")}
+    return Pipeline(**keywords, model_options={name.strip(): value for name, _, value in pairs})
+
+
+def _task(pipe: Pipeline, given: Mapping[str, Any], with_clips: bool) -> str:
+    takes_image, name = pipe.model.takes_image, pipe.checkpoint.name
+    if given["i2v"] and takes_image == "never":
+        raise VcoreError(f"{name} makes video from text alone, so leave out --i2v")
+    if with_clips:
+        return "i2v" if given["i2v"] or takes_image == "always" else "t2v"
+    if takes_image == "always":
+        raise VcoreError(f"{name} needs a first frame, so it cannot train on prompts alone")
+    if flags := [flag for flag in _FOR_CLIPS if given[flag] is not None] + ["i2v"] * given["i2v"]:
+        raise VcoreError(f"prompts alone have no frames, so leave out --{flags[0].replace('_', '-')}")
+    return "text"
+
+
+def _resumed(folder: Path, plan: Manifest, trainable: Trainable) -> Manifest | None:
+    """The manifest in the folder, if it is of this same work. None if that run made no row."""
+    found = Manifest.read(folder)
+    if found.shards is not None and not any(found.shards):
+        return None
+    before, now = found.settings, plan.settings
+    changes = [
+        *differences(found.encoders, plan.encoders, trainable),
+        *(f"{name} was {before.get(name)!s:.80}" for name in now if before.get(name) != now[name]),
+        *(["the files or captions were not the same"] if found.sources != plan.sources else []),
+    ]
+    if changes:
+        raise VcoreError(
+            f"{folder} holds a set that was made otherwise: {'; '.join(changes)}. "
+            "Choose another folder, or pass --overwrite to start afresh"
+        )
+    return found
+
+
+def _summary(skips: Skips) -> str:
+    """A line for each kind of reason, with its first example."""
+    kinds = [re.sub(r"\d+", "", reason) for _, reason in skips]
+    first, counts = dict(zip(reversed(kinds), reversed(skips), strict=True)), Counter(kinds).most_common()
+    lines = [f"{first[kind][0]}{f' and {n - 1:,} more' * (n > 1)}: {first[kind][1]}" for kind, n in counts[:8]]
+    return "".join(f"\n  {line}" for line in lines) + "\n  and others" * (len(counts) > 8)
+
+
+def _report(source: Path, folder: Path, manifest: Manifest, skips: Skips) -> None:
+    if not (rows := sum(manifest.sizes.values())):
+        raise VcoreError(f"nothing in {source} could be used. {folder / SKIPPED} has every reason{_summary(skips)}")
+    if skips:
+        say(f"skipped {len(skips):,}, listed in {folder / SKIPPED}{_summary(skips)}")
+    sizes = listing(f"{count:,} of {size}" for size, count in manifest.sizes.items())
+    say(f"{rows:,} row{'s' * (rows > 1)}" + ("" if manifest.settings["task"] == "text" else f": {sizes}"))
+    show(str(folder))
+
+
+def run(given: Mapping[str, Any]) -> None:
+    source, folder = user_path(given["source"]), user_path(given["output"])
+    listed = list_inputs(source, given["caption"] or "", given["caption_column"], given["text_only"])
+    skips = [(item.name, item.problem) for item in listed if item.problem]
+    if not (inputs := [item for item in listed if not item.problem]):
+        raise VcoreError(f"nothing in {source} can be used{_summary(skips)}" if skips else f"{source} holds no inputs")
+    if len({item.file is None for item in inputs}) > 1:
+        raise VcoreError(f"{source} mixes clips with prompts alone. Make a set of each; training takes several")
+
+    pipe = _pipeline(given)
+    trainable, runtime, task = pipe.model.trainable(), pipe.runtime, _task(pipe, given, inputs[0].file is not None)
+    sizes = None if task == "text" else Sizes.choose(pipe, given, task == "i2v")
+    parts = [*trainable.text_parts, *(trainable.video_parts if sizes else ())]
+    parts += trainable.image_parts if task == "i2v" else ()
+    # The sampler has no bearing on a set, and a distilled model's differs from its base's.
+    options = pipe.model.options.model_dump(mode="json", exclude_defaults=True, exclude={"sampler"})
+    settings = {"task": task, "dtype": str(runtime.dtype).removeprefix("torch."), "model_options": options}
+
+    with locked(folder):
+        resuming = holds_set(folder) and not given["overwrite"]
+        manifest = Manifest(
+            model=pipe.checkpoint.hub_id or pipe.checkpoint.name,
+            encoders=identities(trainable, runtime, parts),
+            settings=json.loads(json.dumps(settings | (asdict(sizes) if sizes else {}))),
+            sources=_digest(inputs),
+            inputs_per_shard=max(
+                CLIPS_A_SHARD // sizes.clips if sizes else PROMPTS_A_SHARD, -(-len(inputs) // MAX_SHARDS)
+            ),
+        )
+        found = _resumed(folder, manifest, trainable) if resuming else None
+        manifest = found or manifest
+        step, stamp = manifest.inputs_per_shard, manifest.stamp
+        shards = {start // step: inputs[start : start + step] for start in range(0, len(inputs), step)}
+        notes = {number: kept for number in shards if found and (kept := read_notes(folder, number, stamp))}
+        missing = {number: items for number, items in shards.items() if number not in notes}
+        done = sum(len(shards[number]) for number in notes)
+        if notes:
+            say(f"resuming after {done:,} of {len(inputs):,} inputs" if missing else "the set is already complete")
+        if missing:
+            try:
+                encoder = Encoder(trainable, load_encoders(trainable, runtime, parts), sizes, task == "i2v")
+            except torch.OutOfMemoryError:
+                raise OutOfMemory(f"the encoders do not fit in the free memory of {runtime.device}") from None
+            manifest = manifest.model_copy(update={"shards": None})
+            manifest.write(folder)
+            clear(folder, everything=not found)
+            with counting("prepare", len(inputs)) as report:
+                counts = itertools.count(done + 1)
+                notes |= encoder.write(folder, stamp, missing, lambda: report(next(counts)))
+        skips += [skip for number in shards for skip in notes[number].skips]
+        if manifest.shards is None or manifest.skipped != len(skips):
+            manifest = finish(folder, manifest, [notes[number] for number in shards], skips)
+    _report(source, folder, manifest, skips)
