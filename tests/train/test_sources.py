@@ -20,6 +20,8 @@ LAYOUTS = {
     "excel": {"Metadata.CSV": "Video;Prompt;Image\r\nvideos\\a.1.MP4;a fox, running;a.png\r\nb.mov;un café;\r\n;;\r\n"},
     "jsonl": {"metadata.jsonl": "\n".join(json.dumps({"video_path": n, "caption": c}) for n, c in PAIRS)},
     "other heading": {"metadata.jsonl": "\n".join(json.dumps({"clip": n, "text": c}) for n, c in PAIRS)},
+    "array in jsonl": {"metadata.jsonl": json.dumps([{"video": n, "text": c + "\0"} for n, c in PAIRS], indent=1)},
+    "fenced": {"metadata.csv": '```csv\nvideo,text\na.1.MP4,"a fox, running"\nb.mov,un café\n```\n'},
     "split": {"videos/metadata.csv": 'file_name,caption\na.1.MP4,"a fox, running"\nb.mov,un café'},
     "finetrainers": {"videos.txt": NAMES + "\n\n", "prompt.txt": CAPTIONS.replace("\n", "\n\n"), "images.txt": "a.png"},
     "workflow": {"videos2caption.json": json.dumps(META)},

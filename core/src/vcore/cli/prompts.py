@@ -120,7 +120,12 @@ def read_records(path: Path, naming: Naming = setting_name) -> Records:
     """Each row as it stands, after its place. `naming` renames a table's headings, and one must become "prompt"."""
     if (reader := _READERS.get(path.suffix.lower())) is None:
         raise VcoreError(f"{path}: a prompts file ends in {', '.join(SUFFIXES)}")
-    return _table(read_text(path), path, naming) if reader is _table else reader(read_text(path), path)
+    text = read_text(path)
+    if fenced := re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL):  # As copied from a chat or a README.
+        text = fenced[1]
+    if reader is _json_lines and text.lstrip().startswith("["):
+        reader = _json
+    return _table(text, path, naming) if reader is _table else reader(text, path)
 
 
 def beside(folder: Path, name: object) -> Path:

@@ -62,7 +62,7 @@ def sidecars(files: Iterable[Path]) -> Iterator[Input]:
 
 def checked(item: Input, default_caption: str, text_only: bool) -> Input:
     """With a tidy caption, and with any problem that shows without opening the file."""
-    caption, problem = item.caption.strip() or default_caption.strip(), None
+    caption, problem = item.caption.rstrip("\0").strip() or default_caption.strip(), None
     if not caption:
         problem = "no caption (--caption gives one to all that lack it)"
     elif len(caption) > MAX_CAPTION:
