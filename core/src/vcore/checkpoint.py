@@ -111,11 +111,8 @@ class Checkpoint:
         if self.hub_id and not self.single_files:
             return self.folder.name
         digest = hashlib.sha256(self.folder.name.encode() if self.hub_id else b"")
-        own = (
-            []
-            if self.hub_id
-            else [path for path in self.folder.glob("*/*") if path.suffix in (".safetensors", ".json")]
-        )
+        patterns = () if self.hub_id else ("*/*.safetensors", "*/*.json", "*/*/*.bin")
+        own = [path for pattern in patterns for path in self.folder.glob(pattern)]
         for path in (*sorted(own), *self.single_files.values()):
             with suppress(OSError), path.open("rb") as file:
                 size = file.seek(0, os.SEEK_END)

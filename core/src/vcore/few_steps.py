@@ -1,6 +1,7 @@
 """The sampler of distilled models: predict the clean latents, then add fresh noise for the next step."""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
@@ -11,6 +12,8 @@ from vcore.errors import Problem
 from vcore.request import Request
 
 __all__ = ["FewStepRequest", "counting_steps", "few_step_settings", "take_few_steps"]
+
+log = logging.getLogger("vcore")
 
 
 class FewStepRequest(Request):
@@ -33,11 +36,14 @@ class FewStepRequest(Request):
             yield Problem("timesteps", "falling numbers", listed)
 
 
-def counting_steps(layers: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+def counting_steps(layers: Sequence[Mapping[str, Any]], few_steps: bool) -> Iterator[Mapping[str, Any]]:
     """For `Model.merge_settings`: a list of timesteps sets the number of steps, unless one is given beside it."""
-    lists = (layer.get("timesteps") for layer in layers)
-    counts = [{"num_inference_steps": len(x)} if x and isinstance(x, list | tuple) else {} for x in lists]
-    return [{**count, **layer} for count, layer in zip(counts, layers, strict=True)]
+    if few_steps and "flow_shift" in layers[-1]:
+        log.warning("flow_shift only rounds the dmd sampler's noise levels; `timesteps` moves its steps")
+    for layer in layers:
+        timesteps = layer.get("timesteps")
+        counts = timesteps and isinstance(timesteps, list | tuple) and layer.get("num_inference_steps") is None
+        yield {**layer, "num_inference_steps": len(layer["timesteps"])} if counts else layer
 
 
 def few_step_settings(timesteps: Sequence[float]) -> dict[str, Any]:

@@ -91,6 +91,9 @@ class AddNorm(Fusable):
 
 
 def _rotate(x: Tensor, rope: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():  # The compiler cannot fuse complex products.
+        (a, b), (cos, sin) = x.unflatten(-1, (-1, 2)).unbind(-1), rope[:, None].unbind(-1)
+        return torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2)
     pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)))
     return torch.view_as_real(pairs * torch.view_as_complex(rope)[:, None]).flatten(-2)
 

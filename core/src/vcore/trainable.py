@@ -48,6 +48,8 @@ class Trainable(Configurable, ABC):
     video_parts: Sequence[str] = ("vae_encoder",)
     image_parts: Sequence[str] = ()
     """The parts that `encode_text`, `encode_video` and `encode_image` take."""
+    timesteps_by_frame = False
+    """Whether `velocity` also takes timesteps of [batch, t]."""
 
     def __init__(self, model: "Model", options: Options | None = None) -> None:
         super().__init__(options)

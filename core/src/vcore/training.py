@@ -1,21 +1,23 @@
 """The training-method interface. A method names its networks and turns a batch into losses; a trainer does the rest."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from vcore._selection import make
 from vcore.options import Configurable
+from vcore.request import Request
 
-__all__ = ["Batch", "Loss", "Network", "Role", "TrainingMethod"]
+__all__ = ["Batch", "Loss", "Network", "Role", "Task", "TrainingMethod", "make_method", "noise_level", "shifted"]
 
 
 @dataclass(frozen=True)
 class Role:
-    """One copy of the model's DiT. A trainable role gets its own optimiser."""
+    """One copy of the model's DiT. A trainable role gets its own optimiser. `attention` None means the run's."""
 
     trainable: bool = True
     exported: bool = False
@@ -23,36 +25,101 @@ class Role:
 
 
 @dataclass(frozen=True)
+class Task:
+    """What a method learns of the model before training.
+
+    `defaults` is its default request. `timesteps` are the least and the most at which the DiT in training is used.
+    `timesteps_by_frame` says whether networks also take timesteps of [batch, frames].
+    """
+
+    defaults: Request
+    timesteps: tuple[float, float] = (0, 1000)
+    timesteps_by_frame: bool = False
+
+
+@dataclass(frozen=True)
 class Batch:
     """`latents` are clean and normalised, [batch, channels, frames, height, width], or None for prompts alone.
 
-    `condition` is in the model's own type. `generators` holds one a sample, seeded from the run's seed, the step and
-    the sample's global index, so that a result does not depend on how the batch is split.
+    `condition` is in the model's own type, and `negative` is the same with the method's negative prompt. `generators`
+    holds one a sample, seeded from the run's seed, the step and the sample's global index, so that a result does not
+    depend on how the batch is split. `shared` is seeded from the run's seed and the step alone, for choices that must
+    be alike in all its parts. Steps count from 1.
     """
 
     step: int
     latents: Tensor | None
     condition: Any
     generators: tuple[torch.Generator, ...]
+    shared: torch.Generator = field(default_factory=torch.Generator)
+    negative: Any = None
+    shape: tuple[int, ...] = ()
+    """That of one sample's latents, with or without clips."""
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+    def noise(self) -> Tensor:
+        """Fresh noise in the latents' shape. It is drawn on the CPU, and so is the same on every device."""
+        shape = self.shape if self.latents is None else self.latents.shape[1:]
+        noise = torch.empty(len(self.generators), *shape, pin_memory=self.device.type == "cuda")
+        for sample, generator in zip(noise, self.generators, strict=True):
+            sample.normal_(generator=generator)
+        return noise.to(self.device, non_blocking=True)
+
+    def uniform(self, *shape: int) -> Tensor:
+        """Float64 [batch, *shape] from 0 up to 1, on the CPU."""
+        return torch.stack([torch.rand(shape, generator=g, dtype=torch.float64) for g in self.generators])
 
 
 class Network(Protocol):
     def __call__(self, latents: Tensor, timesteps: Tensor, condition: Any) -> Tensor:
-        """The predicted velocity, shaped as `latents`."""
+        """The predicted velocity, noise minus video, shaped as `latents`. Timesteps fall from 1000 at noise to 0."""
 
 
 @dataclass(frozen=True)
 class Loss:
+    """`value` and `metrics` are means over the batch. `previews` are latents that a user may ask to see decoded."""
+
     role: str
     value: Tensor
     metrics: Mapping[str, Tensor] = field(default_factory=dict)
+    previews: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 class TrainingMethod(Configurable, ABC):
+    """It keeps nothing from one step to the next, so that a run resumes exactly."""
+
+    needs_clips = True
+    negative_prompt: str | None = None
+    """The prompt of `Batch.negative`, if the method needs one."""
+    few_steps: Sequence[float] | None = None
+    """If the exported role learns to sample in a few steps, their timesteps."""
+
+    def prepare(self, task: Task) -> None:
+        """Called once, before weights load. Refuse a task that does not suit, and set the attributes above."""
+
     @abstractmethod
     def roles(self) -> Mapping[str, Role]:
-        """The networks by name, such as student, teacher and critic."""
+        """The networks by name, such as student, teacher and critic. Exactly one is exported."""
 
     @abstractmethod
     def losses(self, networks: Mapping[str, Network], batch: Batch) -> Iterator[Loss]:
-        """Yield each loss in turn; its backward pass runs before the next is computed."""
+        """Yield each loss in turn; its backward pass and its role's update run before the next is computed.
+
+        A step's batch may come in parts. Which networks are called and which losses are yielded may depend only on
+        `batch.step` and `batch.shared`.
+        """
+
+
+def make_method(name: str, options: Mapping[str, Any] | None = None) -> TrainingMethod:
+    """The installed method of that name."""
+    return make("training method", name, options)
+
+
+def shifted(level: Tensor, shift: float) -> Tensor:
+    """Noise levels from 0 to 1, moved towards 1 by a flow shift."""
+    return shift * level / (1 + (shift - 1) * level)
+
+
+def noise_level(timesteps: Tensor) -> Tensor:
+    """From [batch] or [batch, frames] to the share of noise, shaped to scale latents."""
+    return timesteps.view(len(timesteps), 1, -1, 1, 1) / 1000

@@ -24,3 +24,8 @@ For a real model, add for example: -m Wan-AI/Wan2.1-T2V-1.3B-Diffusers""",
 @hookimpl
 def vcore_checkpoints() -> list[Component]:
     return [Component("demo", "vcore_demo:CHECKPOINT", "An embedded 11 MB model of coloured shapes in motion")]
+
+
+@hookimpl
+def vcore_commands() -> list[Component]:
+    return [Component("demo", "vcore_demo.command:demo", "Make clips and prompts to train the demo model on")]

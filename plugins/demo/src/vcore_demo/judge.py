@@ -3,6 +3,7 @@
 The judge is a floor: it rejects noise, black and frozen clips, but accepts a blurred blob that moves as asked.
 """
 
+import functools
 import random
 
 import numpy as np
@@ -13,9 +14,14 @@ from torch import Tensor
 
 from vcore.errors import VcoreError
 from vcore_demo.scenes import HEIGHT, WIDTH, Scene, render
-from vcore_demo.words import COLOURS, PLACES
+from vcore_demo.words import COLOURS, NEW_PLACES, PLACES
 
 __all__ = ["judge"]
+
+
+@functools.cache
+def _backdrop(place: str, device: torch.device) -> Tensor:
+    return render(Scene("red", "ball", "left", place), random.Random(0), device, 1, empty=True)[0] / 255
 
 
 def judge(frames: Tensor | NDArray[np.uint8]) -> dict[str, str | None]:
@@ -23,10 +29,7 @@ def judge(frames: Tensor | NDArray[np.uint8]) -> dict[str, str | None]:
     clip = torch.as_tensor(frames).float() / 255
     if clip.shape[1:] != (HEIGHT, WIDTH, 3):
         raise VcoreError(f"the judge reads clips of [frames, {HEIGHT}, {WIDTH}, 3], not {list(clip.shape)}")
-    backdrops = {
-        place: render(Scene("red", "ball", "left", place), random.Random(0), clip.device, 1, empty=True)[0] / 255
-        for place in PLACES
-    }
+    backdrops = {place: _backdrop(place, clip.device) for place in PLACES | NEW_PLACES}
     errors = {place: (clip - backdrop).abs().sum(-1).median().item() for place, backdrop in backdrops.items()}
     place = min(errors, key=errors.__getitem__)
     if errors[place] > 0.15:

@@ -1,14 +1,15 @@
 """Ray-traced clips of one object in a landscape, and their captions: the demo model's training data."""
 
+import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vcore_demo.words import COLOURS, MOTIONS, PLACES, SHAPES
+from vcore_demo.words import COLOURS, MOTIONS, NEW_PLACES, PLACES, SHAPES
 
 __all__ = ["Scene", "render"]
 
@@ -20,6 +21,7 @@ PALETTES = {
     "desert": ((0.80, 0.64, 0.44), (0.98, 0.84, 0.68), (0.80, 0.60, 0.56)),
     "snow": ((0.92, 0.94, 0.97), (0.84, 0.87, 0.91), (0.58, 0.64, 0.74)),
     "night": ((0.14, 0.15, 0.21), (0.20, 0.20, 0.33), (0.03, 0.03, 0.10)),
+    "moon": ((0.58, 0.57, 0.55), (0.34, 0.33, 0.33), (0.02, 0.02, 0.02)),
 }
 EYE, PITCH, LIGHT = (0.0, 2.0, -5.0), -0.20, (-0.45, 0.75, -0.48)
 # A cube is where three slabs meet and a diamond four; the cube repeats one.
@@ -42,7 +44,14 @@ class Scene:
         return cls(*(rng.choice(list(options)) for options in (COLOURS, SHAPES, MOTIONS, PLACES)))
 
     def caption(self, rng: random.Random) -> str:
-        return f"a {self.colour} {self.shape} {rng.choice(MOTIONS[self.motion])} {rng.choice(PLACES[self.place])}"
+        motion, place = rng.choice(MOTIONS[self.motion]), rng.choice((PLACES | NEW_PLACES)[self.place])
+        return f"a {self.colour} {self.shape} {motion} {place}"
+
+
+def shuffled_scenes(places: Iterable[str], seed: int = 0) -> list[Scene]:
+    """Every scene in these places once."""
+    scenes = [Scene(*words) for words in itertools.product(COLOURS, SHAPES, MOTIONS, places)]
+    return random.Random(seed).sample(scenes, len(scenes))
 
 
 def _path(scene: Scene, radius: float, rng: random.Random) -> Tensor:

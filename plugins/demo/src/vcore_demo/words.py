@@ -22,3 +22,5 @@ PLACES = {
     "snow": ("in the snow", "on the snow", "in winter"),
     "night": ("at night", "in the dark", "in the night"),
 }
+# The model has never seen this one, so fine-tuning can show that it learns.
+NEW_PLACES = {"moon": ("on the moon",)}

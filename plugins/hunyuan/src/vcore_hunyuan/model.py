@@ -70,7 +70,7 @@ class Hunyuan(Model):
         return "vsa" if any(".to_gate_compress." in n for n in self.checkpoint.tensor_names("transformer")) else None
 
     def merge_settings(self, layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        return super().merge_settings(counting_steps(layers))
+        return super().merge_settings(list(counting_steps(layers, self.options.sampler == "dmd")))
 
     def check(self, request: Request) -> Iterator[Problem]:
         return cast(FewStepRequest, request).check_timesteps(self.options.sampler == "dmd")

@@ -46,4 +46,4 @@ class StepVideoTrainable(Trainable):
         return -dit(latents, 1 - timesteps / 1000, context, attention(0))
 
     def exported_settings(self, timesteps: Sequence[float] | None) -> Mapping[str, Any]:
-        return {**few_step_settings(timesteps), "guidance_scale": 1} if timesteps else {}
+        return {**few_step_settings(timesteps), "guidance_scale": 1, "positive_magic": ""} if timesteps else {}

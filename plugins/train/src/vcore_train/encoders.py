@@ -1,6 +1,6 @@
 """Loads a model's encoders on their own, without its DiT."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 
@@ -9,10 +9,14 @@ from vcore.runtime import Runtime
 from vcore.trainable import Encoders, Trainable
 
 
+def built_parts(trainable: Trainable, runtime: Runtime) -> Mapping[str, Part]:
+    with torch.device("meta"):
+        return trainable.parts(runtime)
+
+
 def checked_parts(trainable: Trainable, runtime: Runtime, names: Iterable[str]) -> dict[str, Part]:
     """Some parts on the meta device, after fetching and checking their files."""
-    with torch.device("meta"):
-        built = trainable.parts(runtime)
+    built = built_parts(trainable, runtime)
     parts, checkpoint = {name: built[name] for name in names}, trainable.model.checkpoint
     checkpoint.fetch([pattern for part in parts.values() for pattern in part.files(checkpoint)])
     for part in parts.values():

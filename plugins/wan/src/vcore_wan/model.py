@@ -1,6 +1,5 @@
 """Wan as a vcore model: which checkpoints it takes, and the parts and stages that each needs."""
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, cast
 
@@ -24,8 +23,6 @@ from vcore_wan.dit import FLOAT32, WanDiT
 from vcore_wan.request import WanRequest
 from vcore_wan.samplers import DMD, EXPERTS, DMDNoise, Scheduled
 from vcore_wan.training import WanTrainable
-
-log = logging.getLogger("vcore")
 
 _PIPELINES = ("WanPipeline", "WanImageToVideoPipeline", "WanDMDPipeline")
 _EXPERT_FOLDERS = ("transformer", "transformer_2")
@@ -96,9 +93,7 @@ class Wan(Model):
     def merge_settings(self, layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         # As in diffusers, a lone guidance scale is for both experts.
         layers = [{"guidance_scale_2": None, **layer} if "guidance_scale" in layer else layer for layer in layers]
-        if self.sampler == "dmd" and "flow_shift" in layers[-1]:
-            log.warning("flow_shift only rounds the dmd sampler's noise levels; `timesteps` moves its steps")
-        return super().merge_settings(counting_steps(layers))
+        return super().merge_settings(list(counting_steps(layers, self.sampler == "dmd")))
 
     def check(self, request: Request) -> Iterator[Problem]:
         request = cast(WanRequest, request)

@@ -29,6 +29,7 @@ TEXT, CLIP, FIRST_FRAME = "text_embedding", "clip_feature", "first_frame_latent"
 class WanTrainable(Trainable):
     model: "Wan"
     text_parts = conditioning.EncodeText.uses
+    timesteps_by_frame = True
 
     @property
     def image_parts(self) -> Sequence[str]:  # type: ignore[override]
@@ -92,7 +93,7 @@ class WanTrainable(Trainable):
         pinned = torch.zeros_like(latents[:, :1, :, :1, :1], dtype=torch.bool)
         pinned[[FIRST_FRAME in row for row in rows], :, 0] = True
         first = torch.stack([row.get(FIRST_FRAME, x)[:, :1].float() for row, x in zip(rows, latents, strict=True)])
-        timesteps = timesteps.view(-1, 1, 1, 1, 1)
+        timesteps = timesteps.view(len(rows), 1, -1, 1, 1)
         velocity = dit(first.where(pinned, latents), (timesteps * ~pinned).flatten(1), context, attention(0))
         return torch.where(pinned, (latents - first) * 1000 / timesteps.clamp_min(1e-3), velocity)
 

@@ -1,0 +1,107 @@
+"""Which rows each step takes, and their way to the device."""
+
+import functools
+import math
+from collections import deque
+from collections.abc import Generator, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from vcore.trainable import LATENT, Row
+from vcore.training import Batch
+from vcore_train.seeds import generator_for
+
+if TYPE_CHECKING:
+    from vcore_train.job import Job
+
+_STEPS_AHEAD = 2
+_CACHE_BYTES = 1 << 30
+
+
+class Order:
+    """An epoch shuffles each bucket of equal shapes into batches, and then the batches.
+
+    A bucket's last batch is filled up from its first, so that no row is left out.
+    """
+
+    def __init__(self, keys: Sequence[Hashable], batch_size: int, seed: int) -> None:
+        buckets: dict[Hashable, list[int]] = {}
+        for index, key in enumerate(keys):
+            buckets.setdefault(key, []).append(index)
+        self._buckets, self._size, self._seed = [torch.tensor(rows) for rows in buckets.values()], batch_size, seed
+        self.steps_an_epoch = sum(math.ceil(len(rows) / batch_size) for rows in self._buckets)
+        self._epoch = functools.lru_cache(maxsize=1)(self._shuffled)
+
+    def _shuffled(self, epoch: int) -> Tensor:
+        generator, batches = generator_for(self._seed, "order", epoch), []
+        for rows in self._buckets:
+            places = torch.arange(math.ceil(len(rows) / self._size) * self._size) % len(rows)
+            batches.append(rows[torch.randperm(len(rows), generator=generator)[places]].view(-1, self._size))
+        return torch.cat(batches)[torch.randperm(self.steps_an_epoch, generator=generator)]
+
+    def rows(self, step: int) -> list[int]:
+        epoch, place = divmod(step - 1, self.steps_an_epoch)
+        return self._epoch(epoch)[place].tolist()
+
+
+class Batches:
+    """Reads a few steps ahead on a thread. `empty` and `negative` are those prompts' columns, on the device."""
+
+    def __init__(self, job: "Job", empty: Row | None, negative: Row | None) -> None:
+        self._job, self._empty, self._negative, self._device = job, empty, negative, job.runtime.device
+        self._order = Order(job.shapes, job.config.batch_size, job.config.seed)
+        self._cache: dict[int, Row] = {}
+        self._cached_bytes = 0
+
+    def _row(self, index: int) -> Row:
+        if index in self._cache:
+            return self._cache[index]
+        row = dict(self._job.dataset.row(index).tensors)
+        if not self._job.method.needs_clips:
+            row.pop(LATENT, None)
+        self._cached_bytes += sum(tensor.nbytes for tensor in row.values())
+        if self._device.type == "cuda":
+            row = {name: tensor.pin_memory() for name, tensor in row.items()}
+        if self._cached_bytes <= _CACHE_BYTES:
+            self._cache[index] = row
+        return row
+
+    def _read(self, step: int) -> tuple[tuple[int, ...], list[Row]]:
+        indices = self._order.rows(step)
+        with self._job.runtime.current():
+            return self._job.shapes[indices[0]], [self._row(index) for index in indices]
+
+    def _batch(self, step: int, shape: tuple[int, ...], stored: Sequence[Row], first: int) -> Batch:
+        config, places = self._job.config, range(first, first + len(stored))
+        rows = [{name: tensor.to(self._device, non_blocking=True) for name, tensor in row.items()} for row in stored]
+        latents = None
+        if self._job.method.needs_clips:
+            latents = self._job.trainable.normalise(torch.stack([row.pop(LATENT) for row in rows]).float())
+        for row, place in zip(rows, places if self._empty else (), strict=False):
+            if torch.rand((), generator=generator_for(config.seed, "dropout", step, place)) < config.caption_dropout:
+                row.update(self._empty or {})
+        return Batch(
+            step,
+            latents,
+            rows,
+            tuple(generator_for(config.seed, "sample", step, place) for place in places),
+            generator_for(config.seed, "step", step),
+            [{**row, **self._negative} for row in rows] if self._negative else None,
+            shape,
+            self._device,
+        )
+
+    def of(self, steps: range) -> Generator[list[Batch], None, None]:
+        """For each step, the parts of its batch."""
+        size = self._job.config.batch_size // self._job.config.accumulation
+        with ThreadPoolExecutor(1) as pool:
+            ahead: deque[Future[tuple[tuple[int, ...], list[Row]]]]
+            ahead = deque(pool.submit(self._read, step) for step in steps[:_STEPS_AHEAD])
+            for step in steps:
+                if step + _STEPS_AHEAD in steps:
+                    ahead.append(pool.submit(self._read, step + _STEPS_AHEAD))
+                shape, rows = ahead.popleft().result()
+                yield [self._batch(step, shape, rows[at : at + size], at) for at in range(0, len(rows), size)]

@@ -1,0 +1,160 @@
+"""What a training config may hold."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from vcore.files import user_path
+from vcore.options import Options
+
+VERSION = 1
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _absolute(value: Any) -> Any:
+    if value == "":
+        raise ValueError("needs a name")
+    return user_path(value).absolute() if isinstance(value, str | Path) else value
+
+
+Place = Annotated[Path, pydantic.BeforeValidator(_absolute)]
+Texts = Annotated[list[str], pydantic.BeforeValidator(_listed)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Optimizer(Options):
+    """AdamW. A `clip` of 0 means none. The schedule ends at `final_lr_ratio` times `lr`."""
+
+    lr: PositiveFloat = 1e-5
+    betas: tuple[Share, Share] = (0.9, 0.999)
+    eps: PositiveFloat = 1e-8
+    weight_decay: float = Field(default=0.01, ge=0)
+    clip: float = Field(default=1.0, ge=0)
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: NonNegativeInt = 0
+    final_lr_ratio: float = Field(default=0.0, ge=0, le=1)
+
+    @pydantic.model_validator(mode="after")
+    def _all_apply(self) -> Self:
+        if self.final_lr_ratio and self.schedule == "constant":
+            raise ValueError("final_lr_ratio goes with the schedule linear or cosine")
+        return self
+
+
+class Lora(Options):
+    """`alpha` is the rank by default. `targets` are ends of diffusers' layer names; by default all in the blocks."""
+
+    rank: int = Field(default=32, gt=0, le=4096)
+    alpha: PositiveFloat | None = None
+    targets: Texts = []
+
+
+class RoleConfig(Options):
+    """What differs from the run's settings for one role. `optimizer` holds only the options that differ."""
+
+    model: str | None = None
+    attention: str | None = None
+    attention_options: dict[str, Any] = {}
+    optimizer: dict[str, Any] = {}
+
+
+class EMA(Options):
+    decay: Share = 0.99
+    start: NonNegativeInt = 0
+
+
+class SparsitySchedule(Options):
+    """Sparsity starts at 0, and rises by `rate` every `interval` steps until it is the backend's own."""
+
+    rate: float = Field(default=0.03, gt=0, le=1)
+    interval: PositiveInt = 30
+
+
+class Checkpoints(Options):
+    """One is also saved at the end, unless `every` is 0."""
+
+    every: NonNegativeInt = 500
+    keep: PositiveInt = 2
+
+
+class Validation(Options):
+    """Videos at the end, and `every` so many steps. `settings` are those of `generate`."""
+
+    file: Place | None = None
+    prompts: Texts = []
+    every: PositiveInt | None = None
+    settings: dict[str, Any] = {}
+
+    @pydantic.model_validator(mode="after")
+    def _has_prompts(self) -> Self:
+        if not self.file and not self.prompts:
+            raise ValueError("needs a file or prompts")
+        return self
+
+
+class Config(Options):
+    model_config = pydantic.ConfigDict(protected_namespaces=())
+
+    model: str
+    method: str
+    data: Annotated[list[Place], pydantic.BeforeValidator(_listed), Field(min_length=1)]
+    output: Place
+    steps: int = Field(gt=0, lt=10**9)
+    seed: NonNegativeInt = 0
+    resume: Literal["latest"] | Place | None = Field(default=None, union_mode="left_to_right")
+    overwrite: bool = False
+
+    preset: str | None = None
+    model_options: dict[str, Any] = {}
+    conditioning: dict[str, Any] = {}
+    expert: PositiveInt | None = None
+    method_options: dict[str, Any] = {}
+    attention: str | None = None
+    attention_options: dict[str, Any] = {}
+    sparsity_schedule: SparsitySchedule | None = None
+    lora: Lora | None = None
+    roles: dict[str, RoleConfig] = {}
+
+    height: PositiveInt | None = None
+    width: PositiveInt | None = None
+    num_frames: PositiveInt | None = None
+    batch_size: int = Field(default=1, gt=0, le=65536)
+    accumulation: PositiveInt = 1
+    caption_dropout: float = Field(default=0.0, ge=0, le=1)
+    optimizer: Optimizer = Optimizer()
+    ema: EMA | None = None
+
+    device: str | None = None
+    dtype: Literal["bfloat16", "float32"] | None = None
+    compile: bool | None = None
+    activation_checkpointing: Literal["none", "selective", "full", "offload"] = "selective"
+
+    checkpoints: Checkpoints = Checkpoints()
+    validation: Validation | None = None
+    preview_every: PositiveInt | None = None
+    tensorboard: bool = False
+    wandb_project: str | None = None
+    export_dtype: Literal["bfloat16", "float32"] | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.batch_size % self.accumulation:
+            raise ValueError(
+                f"batch_size counts a whole step's samples, so accumulation ({self.accumulation}) must divide it"
+            )
+        if self.ema and self.ema.start >= self.steps:
+            raise ValueError(f"ema.start ({self.ema.start}) must come before the last step")
+        return self
+
+    @property
+    def size(self) -> dict[str, int]:
+        return {name: value for name in ("height", "width", "num_frames") if (value := getattr(self, name))}
+
+    def optimizer_of(self, role: str) -> Optimizer:
+        own = self.roles.get(role, RoleConfig()).optimizer
+        return Optimizer.parse({**self.optimizer.model_dump(), **own}, f"roles.{role}.optimizer")

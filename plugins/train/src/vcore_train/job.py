@@ -1,0 +1,130 @@
+"""Everything about a run that can be settled and checked before any weights load."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from vcore.errors import CheckFailed, VcoreError, suggest
+from vcore.request import Request
+from vcore.training import Task, make_method
+from vcore_train import checkpoints, export, logs
+from vcore_train.config import Config
+from vcore_train.data.dataset import Dataset
+from vcore_train.data.validation import validation_requests
+from vcore_train.encoders import built_parts
+from vcore_train.output import Output
+from vcore_train.roles import Player
+
+_SIZE = {"height", "width", "num_frames"}
+
+
+class Job:
+    """`lead` plays the exported role. `shapes` holds the shape of each row's latents in training."""
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.output = config, Output(config)
+        self.method = make_method(config.method, config.method_options)
+        roles = self.method.roles()
+        for name in config.roles.keys() - roles.keys():
+            raise VcoreError(f"the method {config.method} has no role named {name!r}. {suggest(name, roles)}")
+        if [role.trainable for role in roles.values() if role.exported] != [True]:
+            raise VcoreError(f"the method {config.method} must export exactly one role, which it trains")
+        logs.check_trackers(config)
+        self.players = {name: Player(name, role, config) for name, role in roles.items()}
+        self.lead = next(player for player in self.players.values() if player.exported)
+        self.pipe, self.trainable, self.runtime = self.lead.pipe, self.lead.model, self.lead.pipe.runtime
+        self.method.prepare(Task(self.pipe.defaults(), self.lead.timesteps, self.trainable.timesteps_by_frame))
+        self._sampling = self.trainable.exported_settings(self.method.few_steps)
+
+        self.dataset = Dataset(config.data, self.trainable, self.runtime)
+        self.shapes = self._shapes()
+        self.defaults = self._defaults()
+        self.validation = self._validation()
+        for player in self.players.values():
+            player.check_shapes(set(self.shapes))
+            player.check_files()
+            if player.pipe.checkpoint.folder != self.pipe.checkpoint.folder:
+                Dataset(config.data, player.model, self.runtime)  # Its encoders must be those of the data too.
+        self.files = self._base_files()
+        folders = [player.pipe.checkpoint.folder for player in self.players.values()]
+        self.output.check([*folders, *config.data], export.own_names(self.files))
+
+    def _shapes(self) -> Sequence[tuple[int, ...]]:
+        config, model, stored = self.config, self.pipe.model, self.dataset.shapes
+        if self.method.needs_clips and None in stored:
+            raise VcoreError(f"the method {config.method} needs clips here, and the data has prompts alone")
+        if config.size and (self.method.needs_clips or (model.takes_image != "never" and any(stored))):
+            raise VcoreError(f"leave out {', '.join(config.size)}: the clips have the sizes that `vcore prepare` gave")
+        request = self.pipe.defaults(**config.size)
+        if problems := list(model.size_rule.check(request)):
+            raise CheckFailed(problems)
+        usual = model.latent_shape(request)[1:]
+        return [usual if config.size else shape or usual for shape in stored]
+
+    def _defaults(self) -> Request:
+        """The export's default request: the base model's, at the commonest size of the clips, if not all are stills."""
+        counts = Counter(shape for shape in self.shapes if shape[1] > 1)
+        usual = self.pipe.defaults(
+            **self.config.size, fps=self.dataset.fps if counts and self.method.needs_clips else None
+        )
+        return self.pipe.model.request_for((1, *counts.most_common(1)[0][0]), usual) if counts else usual
+
+    def _validation(self) -> list[dict[str, Any]]:
+        """The keywords of `generate` for each video. A few-step student samples as it was trained to."""
+        if not (wanted := self.config.validation):
+            return []
+        fixed = {name: value for name, value in self._sampling.items() if name != "sampler"}
+        fixed |= {"num_inference_steps": len(self.method.few_steps)} if self.method.few_steps else {}
+        for name in wanted.settings.keys() & fixed.keys():
+            raise VcoreError(f"validation.settings: a few-step student's {name} is set by its training")
+        settings = {**self.defaults.model_dump(include={*_SIZE, "fps"}), "seed": self.config.seed, **wanted.settings}
+        requests = [self.pipe.request(**{**settings, "prompt": prompt}) for prompt in wanted.prompts]
+        requests += validation_requests(wanted.file, self.pipe, settings) if wanted.file else []
+        return [{**request.model_dump(), "image": request.image, **fixed} for request in requests]
+
+    def _base_files(self) -> list[Path]:
+        """The export holds every part, so all are fetched and checked now."""
+        parts, checkpoint = built_parts(self.trainable, self.runtime), self.pipe.checkpoint
+        checkpoint.fetch(patterns := [pattern for part in parts.values() for pattern in part.files(checkpoint)])
+        for name in parts.keys() - self.trainable.experts().keys():
+            parts[name].check(checkpoint)
+        folders = {pattern.split("/")[0] for pattern in patterns if "/" in pattern}
+        return export.base_files(checkpoint, folders, self.lead.part.folder)
+
+    def exported_settings(self, step: int) -> dict[str, Any]:
+        """The export's vcore.json."""
+        settings = self.defaults.model_dump(mode="json", exclude={"prompt", "seed"}, exclude_none=True)
+        settings |= {"num_inference_steps": len(self.method.few_steps)} if self.method.few_steps else {}
+        options = self.lead.backend_at(step).options.model_dump(mode="json", exclude={"kernel"}, exclude_none=True)
+        sampler = self.pipe.model.options.model_dump(include={"sampler"}, exclude_none=True)
+        attention = {"attention": self.lead.attention, "attention_options": options}
+        return {"version": 1, **settings, **sampler, **attention, **self._sampling}
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a run must share with the one whose checkpoint it resumes."""
+        config = self.config
+        return {
+            **config.model_dump(mode="json", include={"method", "seed", "batch_size", "expert", "lora"}),
+            "ema": bool(config.ema),
+            "data": self.dataset.fingerprint,
+            "model": {name: player.pipe.checkpoint.fingerprint() for name, player in self.players.items()},
+            "attention": {name: player.attention for name, player in self.players.items() if player.trainable},
+        }
+
+    def first_step(self) -> int:
+        done = checkpoints.check_resumable(resumed, self.identity) if (resumed := self.output.resumed()) else 0
+        if done > self.config.steps:
+            raise VcoreError(f"{resumed} is past the last step, {self.config.steps}")
+        return done + 1
+
+    def summary(self) -> str:
+        roles = {
+            name: {"model": player.pipe.checkpoint.name, "attention": player.attention, "trained": player.trainable}
+            for name, player in self.players.items()
+        }
+        buckets = {" x ".join(map(str, shape)): count for shape, count in Counter(self.shapes).most_common()}
+        found = {"first_step": self.first_step(), "roles": roles, "rows_by_latent_shape": buckets}
+        return json.dumps({"config": self.config.model_dump(mode="json"), **found}, indent=2)

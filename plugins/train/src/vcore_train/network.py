@@ -1,0 +1,97 @@
+"""One role's DiT: float32 master weights, computing in the run's precision."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, cast
+
+import torch
+from torch import Tensor, nn
+
+from vcore.attention import Attention, Plan, SelfAttention
+from vcore.errors import VcoreError
+from vcore.layers import fuse
+from vcore.parts import DiT
+from vcore.runtime import Runtime, triton_obstacle
+from vcore.trainable import Row
+from vcore_train import blocks
+from vcore_train.adapter import Adapter
+
+if TYPE_CHECKING:
+    from vcore_train.job import Job
+    from vcore_train.roles import Player
+
+# Compiling takes about a minute, which a smaller model or a shorter run would not repay.
+_LEAST_PARAMETERS_TO_COMPILE, _LEAST_STEPS_TO_COMPILE = 100_000_000, 50
+
+
+class DiTNetwork:
+    """Implements `vcore.training.Network`. `trained` holds the parameters that the optimiser moves."""
+
+    def __init__(self, role: "Player", job: "Job") -> None:
+        config, runtime = job.config, job.runtime
+        self.role, self._job, self.backend = role, job, role.backend
+        self.dit, self.part = cast(DiT, role.part.module), role.part
+        self._dtypes = {name: self.part.dtype_of(name, runtime) for name, _ in self.dit.named_parameters()}
+        self.adapter = (
+            Adapter(role.targets, config.lora, config.seed, runtime.device) if config.lora and role.targets else None
+        )
+        self.trained = self._load()
+        self._plan = functools.lru_cache(maxsize=64)(self._make_plan)
+
+        on_gpu = runtime.device.type == "cuda" and not triton_obstacle(runtime.device)
+        fuse(self.dit, on_gpu and runtime.dtype != torch.float32)
+        large = sum(parameter.numel() for parameter in self.dit.parameters()) >= _LEAST_PARAMETERS_TO_COMPILE
+        compile = (
+            on_gpu and large and config.steps >= _LEAST_STEPS_TO_COMPILE if config.compile is None else config.compile
+        )
+        names = {module: name for name, module in self.dit.named_modules()}
+        for block in self.dit.repeated_blocks():
+            blocks.take_over(block, names[block], self._derive, compile, config.activation_checkpointing)
+        inside = {module for block in self.dit.repeated_blocks() for module in block.modules()}
+        self._outside = blocks.slots_of({name: module for module, name in names.items() if module not in inside})
+
+    def _load(self) -> dict[str, nn.Parameter]:
+        """A backend's own weights are trained in full beside a LoRA, and start afresh if the checkpoint has none."""
+        role, runtime = self.role, self._job.runtime
+        layers = {name: layer for name, layer in self.dit.named_modules() if isinstance(layer, SelfAttention)}
+        full = role.trainable and not self.adapter
+        self.part.load(role.pipe.checkpoint, Runtime(runtime.device, torch.float32) if full else runtime)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self._job.config.seed)
+            for layer in layers.values():
+                if layer.weights is None and role.trainable:
+                    layer.weights = self.backend.layer_weights(layer.heads, layer.head_dim)
+                if role.trainable:
+                    layer.to(runtime.device, torch.float32)
+        owners = {"": self.dit} if full else layers if role.trainable else {}
+        trained = {name: p for prefix, owner in owners.items() for name, p in owner.named_parameters(prefix)}
+        for name, parameter in self.dit.named_parameters():
+            parameter.requires_grad_(name in trained)
+            self._dtypes.setdefault(name, runtime.dtype)
+        return trained | (self.adapter.factors if self.adapter else {})
+
+    def weight(self, name: str, parameter: Tensor, trained: Mapping[str, Tensor]) -> Tensor:
+        """The DiT's parameter `name`, if the trained ones had these values."""
+        return self.adapter.merged(name, parameter, trained) if self.adapter else parameter
+
+    def _derive(self, name: str, parameter: Tensor) -> Tensor:
+        return self.weight(name, parameter, self.trained).to(self._dtypes[name])
+
+    def set_step(self, step: int) -> None:
+        if self.role.schedule and (backend := self.role.backend_at(step)).options != self.backend.options:
+            self.backend = backend
+            self._plan.cache_clear()
+
+    def _make_plan(self, shape: tuple[int, ...], text_length: int, needs_grad: bool) -> Plan:
+        return self.backend.plan(self.role.case(shape, text_length, needs_grad))
+
+    def __call__(self, latents: Tensor, timesteps: Tensor, condition: Sequence[Row]) -> Tensor:
+        if len(condition) != len(latents):
+            raise VcoreError(f"a network got {len(latents)} latents with the conditions of {len(condition)}")
+
+        def attention(text_length: int) -> Attention:
+            return Attention(self.backend, self._plan(latents.shape[1:], text_length, torch.is_grad_enabled()))
+
+        timesteps = timesteps.to(latents.device, torch.float32).contiguous()
+        with blocks.derived(self._outside, self._derive):
+            return self.role.model.velocity(self.dit, latents.float(), timesteps, condition, attention).float()

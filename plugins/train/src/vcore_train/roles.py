@@ -1,0 +1,82 @@
+"""The model, backend and LoRA that fill each of a method's roles, checked without loading weights."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import cast
+
+from vcore.attention import AttentionBackend, Case, SelfAttention
+from vcore.errors import VcoreError
+from vcore.parts import Weights
+from vcore.pipeline import Pipeline
+from vcore.training import Role
+from vcore_train.adapter import choose_targets
+from vcore_train.config import Config, RoleConfig
+from vcore_train.encoders import built_parts
+
+
+class Player:
+    """`part` is the DiT on the meta device. It has the backend's weights if the checkpoint does."""
+
+    def __init__(self, name: str, role: Role, config: Config) -> None:
+        own, follows = config.roles.get(name, RoleConfig()), role.attention is None
+        attention = own.attention or (config.attention if follows else role.attention)
+        follows = follows and attention == config.attention
+        self.name, self.trainable, self.exported = name, role.trainable, role.exported
+        self.pipe = Pipeline(
+            own.model or config.model,
+            device=config.device,
+            dtype=config.dtype,
+            attention=attention,
+            attention_options={**(config.attention_options if follows else {}), **own.attention_options},
+            **({} if own.model else {"preset": config.preset, "model_options": config.model_options}),  # type: ignore
+        )
+        self.attention, self.backend = self.pipe.attention
+        self.model = self.pipe.model.trainable(config.conditioning)
+        self.schedule = config.sparsity_schedule if role.exported else None
+        if self.schedule and not isinstance(getattr(self.backend.options, "sparsity", None), float):
+            raise VcoreError(f"sparsity_schedule needs a backend with a sparsity, such as vsa, not {self.attention}")
+        if own.optimizer and not role.trainable:
+            raise VcoreError(f"the {name} is not trained, so it takes no optimizer")
+        self.optimizer = config.optimizer_of(name)
+
+        experts = list(self.model.experts().items())
+        if (config.expert or 0) > len(experts) or (len(experts) > 1 and not config.expert):
+            raise VcoreError(f"expert must say which of the model's {len(experts)} DiTs to train, counting from 1")
+        dit, self.timesteps = experts[(config.expert or 1) - 1]
+        self.part = cast(Weights, built_parts(self.model, self.pipe.runtime)[dit])
+        self.targets = choose_targets(self.part, config.lora) if config.lora and role.trainable else []
+
+    def check_files(self) -> None:
+        """Fetch the DiT's files, or all if the role is exported, and see that they fit."""
+        checkpoint, part = self.pipe.checkpoint, self.part
+        checkpoint.fetch(part.files(checkpoint))
+        layers = {name: x for name, x in part.module.named_modules() if isinstance(x, SelfAttention)}
+        trained_for = self.pipe.model.checkpoint_attention()
+        if trained_for not in (None, self.attention):
+            setting = "attention" if self.exported else f"roles.{self.name}.attention"
+            raise VcoreError(f"{checkpoint.name} is for {trained_for}, not {self.attention}. Set {setting} to it")
+        for layer in layers.values():
+            layer.weights = self.backend.layer_weights(layer.heads, layer.head_dim)
+            layer.to("meta")
+        own = {name: p for prefix, layer in layers.items() for name, p in layer.named_parameters(prefix)}
+        absent = {piece.stored for piece in part.names.pieces(own)}.isdisjoint(part.stored(checkpoint))
+        for layer in layers.values() if absent and (self.trainable or self.backend.without_weights) else ():
+            layer.weights = None
+        part.check(checkpoint)
+
+    def case(self, shape: tuple[int, ...], text_length: int | None, needs_grad: bool) -> Case:
+        model, runtime = self.pipe.model, self.pipe.runtime
+        geometry = model.geometry(model.request_for((1, *shape), self.pipe.defaults()))
+        geometry = geometry if text_length is None else dataclasses.replace(geometry, text_length=text_length)
+        return Case(geometry, runtime.device, runtime.dtype, needs_grad=needs_grad)
+
+    def check_shapes(self, shapes: Iterable[tuple[int, ...]]) -> None:
+        for shape in shapes:
+            if why := self.backend.unsupported(self.case(shape, None, self.trainable)):
+                raise VcoreError(f"the {self.name} cannot use {self.attention} on latents of {list(shape)}: {why}")
+
+    def backend_at(self, step: int) -> AttentionBackend:
+        if not self.schedule:
+            return self.backend
+        options, reached = self.backend.options, round(self.schedule.rate * (step // self.schedule.interval), 9)
+        return type(self.backend)(options.model_copy(update={"sparsity": min(reached, options.sparsity)}))  # type: ignore

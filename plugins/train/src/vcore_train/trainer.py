@@ -1,0 +1,188 @@
+"""The one training loop. It knows nothing of any model or method."""
+
+import gc
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from vcore.commands import say
+from vcore.errors import OutOfMemory, VcoreError
+from vcore.runtime import Runtime, choose_dtype
+from vcore.trainable import Row
+from vcore.training import Batch, Loss
+from vcore_train import callbacks, checkpoints
+from vcore_train.batches import Batches
+from vcore_train.config_file import save_config
+from vcore_train.encoders import load_encoders
+from vcore_train.export import write_export
+from vcore_train.job import Job
+from vcore_train.logs import logging_to
+from vcore_train.network import DiTNetwork
+from vcore_train.optimiser import Optimiser
+
+
+def _fixed_prompts(job: Job) -> list[Row | None]:
+    """The empty prompt for dropout, and the method's negative one. The encoders are gone before the DiTs load."""
+    prompts = ["" if job.config.caption_dropout else None, job.method.negative_prompt]
+    if prompts == [None, None]:
+        return [None, None]
+    encoders = load_encoders(job.trainable, job.runtime, job.trainable.text_parts)
+    with torch.no_grad():
+        return [None if prompt is None else job.trainable.encode_text(prompt, encoders) for prompt in prompts]
+
+
+def _peak_gib(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    if sys.platform == "win32":
+        return 0.0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
+
+
+class Trainer:
+    def __init__(self, job: Job) -> None:
+        self.job, config = job, job.config
+        self.batches = Batches(job, *_fixed_prompts(job))
+        gc.collect()
+        torch.cuda.empty_cache()
+        self.networks = {name: DiTNetwork(player, job) for name, player in job.players.items()}
+        self.optimisers = {
+            name: Optimiser(
+                name, self.networks[name].trained, player.optimizer, config.ema if player.exported else None
+            )
+            for name, player in job.players.items()
+            if player.trainable
+        }
+        self.previews: dict[str, Tensor] = {}
+
+    def state(self) -> dict[str, Tensor]:
+        return {name: tensor for optimiser in self.optimisers.values() for name, tensor in optimiser.state().items()}
+
+    def _backward(self, losses: Sequence[Iterator[Loss]]) -> tuple[str, dict[str, Tensor]] | None:
+        """Accumulate the next loss of each part of a batch, and return its role and means."""
+        roles, means = [], dict[str, Tensor]()
+        for number, loss in enumerate(next(each, None) for each in losses):
+            roles.append(loss and loss.role)
+            if loss is None:
+                continue
+            if loss.role not in self.optimisers:
+                raise VcoreError(f"the method gave a loss for {loss.role!r}, which is not a role that it trains")
+            (loss.value / len(losses)).backward(inputs=list(self.networks[loss.role].trained.values()))
+            for name, value in {**loss.metrics, "loss": loss.value}.items():
+                means[name] = means.get(name, 0) + value.detach().float() / len(losses)
+            if number == 0:
+                self.previews |= {f"{loss.role}-{name}": x[:1].detach() for name, x in loss.previews.items()}
+        if len(set(roles)) > 1:
+            raise VcoreError("the method must give the same losses, in the same order, for every part of a batch")
+        return (roles[0], means) if roles[0] else None
+
+    def step(self, parts: Sequence[Batch]) -> dict[str, float]:
+        """The parts move in step, so that each loss sees the updates before it, however the batch is split."""
+        step, figures = parts[0].step, dict[str, float]()
+        for network in self.networks.values():
+            network.set_step(step)
+        losses = [iter(self.job.method.losses(self.networks, part)) for part in parts]
+        while found := self._backward(losses):
+            role, means = found
+            own = self.optimisers[role].update(means.pop("loss"), step, self.job.config.steps)
+            figures |= {f"{role}/{name}": float(value) for name, value in (own | means).items()}
+        if self.job.lead.schedule:
+            figures["sparsity"] = self.networks[self.job.lead.name].backend.options.sparsity  # type: ignore
+        return figures
+
+    def export(self, path: Path, step: int, temporary: bool = False) -> None:
+        job, name = self.job, self.job.lead.name
+        runtime = Runtime(job.runtime.device, choose_dtype(job.config.export_dtype or job.runtime.dtype))
+        weights, settings = self.optimisers[name].result, job.exported_settings(step)
+        write_export(path, self.networks[name], weights, job.files, settings, runtime, temporary)
+
+
+@contextmanager
+def _stop_requests() -> Iterator[list[int]]:
+    """A SIGTERM or Ctrl-C is noted in the list, for the loop to act on. A second Ctrl-C ends the run at once."""
+    received: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        if received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _due(step: int, every: int | None) -> bool:
+    return bool(every and step % every == 0)
+
+
+def _loop(trainer: Trainer, first: int) -> None:
+    job, config, output = trainer.job, trainer.job.config, trainer.job.output
+    steps, identity = range(first, config.steps + 1), job.identity
+    with (
+        _stop_requests() as stop,
+        logging_to(config, output, first) as record,
+        closing(trainer.batches.of(steps)) as batches,
+    ):
+        for step in steps:
+            start = time.perf_counter()
+            parts = next(batches)
+            figures: Mapping[str, float] = {"data_seconds": time.perf_counter() - start, **trainer.step(parts)}
+            job.runtime.synchronize()
+            peak = _peak_gib(job.runtime.device)
+            record(step, {**figures, "step_seconds": time.perf_counter() - start, "peak_memory_gib": peak})
+
+            def save(step: int = step) -> Path:
+                return checkpoints.save(output.checkpoints, step, trainer.state(), identity, config.checkpoints.keep)
+
+            last, every = step == config.steps, config.checkpoints.every
+            saved = save() if every and (last or _due(step, every)) else None
+            if not stop and _due(step, config.preview_every):
+                callbacks.preview(job, trainer.previews, step)
+            if not stop and not last and config.validation and _due(step, config.validation.every):
+                trainer.export(temporary := output.folder / ".vcore-validation.partial", step, temporary=True)
+                try:
+                    callbacks.validate(job, temporary, step)
+                finally:
+                    shutil.rmtree(temporary)
+            if stop:
+                say(f"stopped after step {step}, and saved {saved or save()}. Go on with resume=latest")
+                sys.exit(128 + stop[0])
+
+
+def run(job: Job) -> Path:
+    """Train, and return the export's folder."""
+    config, output = job.config, job.output
+    with output.locked(), job.runtime.current(), torch.enable_grad():
+        first = job.first_step()
+        try:
+            trainer = Trainer(job)
+            if resumed := output.resumed():
+                checkpoints.load(resumed, trainer.state())
+                say(f"resuming from {resumed}")
+            output.clear()
+            save_config(config, output.config)
+            _loop(trainer, first)
+        except torch.OutOfMemoryError as error:
+            advice = "Try more accumulation, activation_checkpointing=offload, a LoRA or smaller clips"
+            raise OutOfMemory(f"out of memory in training. {advice}. {'. '.join(str(error).split('. ')[:3])}") from None
+        trainer.export(output.export, config.steps)
+        del trainer
+        if job.validation:
+            gc.collect()
+            callbacks.validate(job, output.export, config.steps)
+    return output.export

@@ -1,0 +1,18 @@
+# Distils the demo model's 20 guided steps into one.
+#   vcore demo prompts > prompts.txt
+#   vcore prepare prompts.txt -m demo -o data/prompts
+model: demo
+method: dmd2
+method_options: {timesteps: [1000], student_interval: 2, shift: 5}
+data: data/prompts
+output: outputs/demo-dmd2-1step
+steps: 1500
+batch_size: 16
+optimizer: {lr: 5e-5, betas: [0, 0.99], schedule: cosine, final_lr_ratio: 0.1, warmup_steps: 20}
+roles:
+  critic:
+    optimizer: {lr: 2e-4}
+ema: {decay: 0.98, start: 200}
+activation_checkpointing: none
+validation:
+  prompts: [a red ball bouncing in the snow]
