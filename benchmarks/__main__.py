@@ -24,12 +24,14 @@ SUITES = {
     "stepvideo": "cuda",
     "hunyuan": "cuda",
     "wan14b": "cuda",
+    "training": "cuda",
     "dit": "cuda",
     "decode": "cuda",
     "vsa": "cuda",
     "sta": "cuda",
     "fastwan": "cuda",
     "lossy": "cuda",
+    "learning": "cuda",
     "demo": "cpu",
 }
 PACKAGES = ("vcore-engine", "torch", "triton", "diffusers", "transformers")
@@ -49,6 +51,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"))
     parser.add_argument("--overwrite", action="store_true", help="replace the JSON file")
     parser.add_argument("--checkpoint", type=Path, help="a Wan2.1 1.3B folder; a random one (18 GB) is made if absent")
+    parser.add_argument("--pictures", type=Path, help="a folder for the frames that the docs show, which are replaced")
     arguments = parser.parse_args()
     gpu = torch.cuda.is_available()
     usable = [name for name, device in SUITES.items() if gpu or device == "cpu"]
@@ -66,7 +69,7 @@ def main() -> None:
     }
     print(json.dumps({key: report[key] for key in ("card", "cpu", "versions")}))
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        bench = Bench(Path(scratch), arguments.checkpoint)
+        bench = Bench(Path(scratch), arguments.checkpoint, arguments.pictures)
         for number, suite in enumerate(arguments.suites or usable):
             rows = []
             try:
@@ -84,4 +87,5 @@ def main() -> None:
     raise SystemExit(bool(report["failed"]))
 
 
-main()
+if __name__ == "__main__":
+    main()

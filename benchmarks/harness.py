@@ -54,6 +54,7 @@ class Row:
 class Bench:
     scratch: Path
     given_checkpoint: Path | None
+    pictures: Path | None = None
 
     @cached_property
     def checkpoint(self) -> Path:

@@ -1,13 +1,22 @@
 """Strict options, owned by the component that uses them."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self, get_args, get_origin
 
 import pydantic
 
 from vcore.errors import VcoreError, suggest
 
 __all__ = ["Configurable", "Options"]
+
+
+def _fields(kind: Any, path: Sequence[str]) -> Mapping[str, Any]:
+    """The fields of the options that lie at `path`, through unions, lists and mappings."""
+    if isinstance(kind, type) and issubclass(kind, pydantic.BaseModel):
+        fields = kind.model_fields
+        return _fields(fields[path[0]].annotation, path[1:]) if path and path[0] in fields else fields
+    inner = path[1:] if get_origin(kind) in (dict, list, tuple) else path
+    return next(filter(None, (_fields(argument, inner) for argument in get_args(kind))), {})
 
 
 class Options(pydantic.BaseModel):
@@ -26,7 +35,8 @@ class Options(pydantic.BaseModel):
                 name = ".".join(map(str, mistake["loc"]))
                 reason = mistake["msg"].removeprefix("Value error, ")
                 if mistake["type"] == "extra_forbidden":
-                    lines.append(f"unknown option {name!r}. {suggest(name, cls.model_fields)}")
+                    *groups, last = map(str, mistake["loc"])
+                    lines.append(f"unknown option {name!r}. {suggest(last, _fields(cls, groups))}")
                 elif mistake["type"] == "missing":
                     lines.append(f"{name} is required")
                 else:

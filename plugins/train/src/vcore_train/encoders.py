@@ -1,12 +1,14 @@
 """Loads a model's encoders on their own, without its DiT."""
 
-from collections.abc import Iterable, Mapping
+import gc
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 
 import torch
 
 from vcore.parts import Part
 from vcore.runtime import Runtime
-from vcore.trainable import Encoders, Trainable
+from vcore.trainable import Encoders, Row, Trainable
 
 
 def built_parts(trainable: Trainable, runtime: Runtime) -> Mapping[str, Part]:
@@ -27,3 +29,23 @@ def checked_parts(trainable: Trainable, runtime: Runtime, names: Iterable[str]) 
 def load_encoders(trainable: Trainable, runtime: Runtime, names: Iterable[str]) -> Encoders:
     parts = checked_parts(trainable, runtime, names)
     return Encoders({name: part.load(trainable.model.checkpoint, runtime) for name, part in parts.items()}, runtime)
+
+
+@torch.no_grad()
+def encode_prompts(trainable: Trainable, runtime: Runtime, prompts: Sequence[str | None]) -> list[Row | None]:
+    """Encode a few prompts, on the CPU if the text encoders do not fit on the device, and let the encoders go."""
+
+    def encode(where: Runtime) -> dict[str, Row]:
+        encoders = load_encoders(trainable, where, trainable.text_parts)
+        rows = {prompt: trainable.encode_text(prompt, encoders) for prompt in prompts if prompt is not None}
+        return {prompt: {name: x.to(runtime.device) for name, x in row.items()} for prompt, row in rows.items()}
+
+    if all(prompt is None for prompt in prompts):
+        return [None] * len(prompts)
+    rows = None
+    with suppress(torch.OutOfMemoryError):
+        rows = encode(runtime)
+    gc.collect()
+    torch.cuda.empty_cache()
+    rows = rows or encode(Runtime(torch.device("cpu"), runtime.dtype))
+    return [None if prompt is None else rows[prompt] for prompt in prompts]

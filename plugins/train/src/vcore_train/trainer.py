@@ -16,27 +16,16 @@ from torch import Tensor
 from vcore.commands import say
 from vcore.errors import OutOfMemory, VcoreError
 from vcore.runtime import Runtime, choose_dtype
-from vcore.trainable import Row
 from vcore.training import Batch, Loss
 from vcore_train import callbacks, checkpoints
 from vcore_train.batches import Batches
 from vcore_train.config_file import save_config
-from vcore_train.encoders import load_encoders
+from vcore_train.encoders import encode_prompts
 from vcore_train.export import write_export
 from vcore_train.job import Job
 from vcore_train.logs import logging_to
 from vcore_train.network import DiTNetwork
 from vcore_train.optimiser import Optimiser
-
-
-def _fixed_prompts(job: Job) -> list[Row | None]:
-    """The empty prompt for dropout, and the method's negative one. The encoders are gone before the DiTs load."""
-    prompts = ["" if job.config.caption_dropout else None, job.method.negative_prompt]
-    if prompts == [None, None]:
-        return [None, None]
-    encoders = load_encoders(job.trainable, job.runtime, job.trainable.text_parts)
-    with torch.no_grad():
-        return [None if prompt is None else job.trainable.encode_text(prompt, encoders) for prompt in prompts]
 
 
 def _peak_gib(device: torch.device) -> float:
@@ -52,9 +41,8 @@ def _peak_gib(device: torch.device) -> float:
 class Trainer:
     def __init__(self, job: Job) -> None:
         self.job, config = job, job.config
-        self.batches = Batches(job, *_fixed_prompts(job))
-        gc.collect()
-        torch.cuda.empty_cache()
+        prompts = ["" if config.caption_dropout else None, job.method.negative_prompt]
+        self.batches = Batches(job, *encode_prompts(job.trainable, job.runtime, prompts))
         self.networks = {name: DiTNetwork(player, job) for name, player in job.players.items()}
         self.optimisers = {
             name: Optimiser(

@@ -1,0 +1,96 @@
+"""Fine-tuning Wan2.1 1.3B at 81 x 480 x 832 through the command line, beside an eager loop on diffusers."""
+
+import gc
+import json
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from diffusers import WanTransformer3DModel
+
+from benchmarks import full_size
+from benchmarks.dit import SIZE
+from benchmarks.harness import GIB, Bench, Row, process_peak, race
+from vcore.cli import main
+from vcore.media.write import write_video
+
+STEPS, WARM_UP, TOKENS, PEAK_FLOPS = 6, 2, 21 * 30 * 52, 989e12
+LORA_CAP_GIB = 10
+
+
+def model_flops(sparsity: float) -> float:
+    """A forward pass and twice that for the backward one. Recomputation does not count, nor do skipped tiles."""
+    dit = full_size.DIT
+    width = 128 * dit["num_attention_heads"]
+    linear = width * ((7 if sparsity else 6) * width + 2 * dit["ffn_dim"])
+    return 3 * dit["num_layers"] * TOKENS * (2 * linear + 4 * width * ((1 - sparsity) * TOKENS + 512))
+
+
+def prepare(model: Path, folder: Path, clips: int = STEPS) -> Path:
+    """A clip for each step, so that no row is read twice. Returns the config."""
+    for number in range(clips):
+        frames = np.random.default_rng(number).integers(0, 256, (81, 30, 52, 3), np.uint8).repeat(16, 1).repeat(16, 2)
+        write_video(folder / f"clips/{number}.mp4", [frames], {**SIZE, "fps": 16})
+        (folder / f"clips/{number}.txt").write_text("a red ball bouncing in the snow " * 10)
+    main(["prepare", str(folder / "clips"), "-m", str(model), "-o", str(folder / "set")])
+    config = {"model": model, "method": "finetune", "data": folder / "set", "output": folder / "out", "steps": STEPS}
+    config |= {"compile": True, "checkpoints": {"every": 0}, "overwrite": True}
+    (folder / "config.json").write_text(json.dumps(config, default=str))
+    return folder / "config.json"
+
+
+def train(config: Path, *overrides: str) -> list[dict[str, float]]:
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    main(["train", str(config), *overrides])
+    return [json.loads(line) for line in (config.parent / "out/metrics.jsonl").read_text().splitlines()]
+
+
+@torch.enable_grad()
+def peer_step() -> tuple[float, float]:
+    """Float32 weights under autocast, checkpointed, with fused AdamW, on a batch that is already on the GPU."""
+    torch.cuda.reset_peak_memory_stats()
+    with torch.device("cuda"):
+        model = WanTransformer3DModel(**full_size.DIT).train()
+        clean, text, timestep = torch.randn(1, 16, 21, 60, 104), torch.randn(1, 512, 4096), torch.tensor([700.0])
+    model.enable_gradient_checkpointing()
+    optimiser = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+
+    def step() -> None:
+        noise = torch.randn_like(clean)
+        with torch.autocast("cuda", torch.bfloat16):
+            velocity = model(clean.lerp(noise, 0.7).bfloat16(), timestep, text.bfloat16()).sample
+        (velocity.float() - (noise - clean)).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimiser.step()
+        optimiser.zero_grad()
+
+    return race(step, rounds=3)[0], torch.cuda.max_memory_allocated() / GIB
+
+
+def measure(bench: Bench) -> Iterator[Row]:
+    config = prepare(full_size.wan(bench.scratch / "wan1.3b"), bench.scratch / "training")
+    gc.collect()
+    theirs, their_peak = peer_step()
+    for name, sparsity, target in (("Dense", 0, 1.3), ("VSA at 0.9", 0.9, 2.5)):
+        lines = train(config, *(["attention=vsa", f"attention.sparsity={sparsity}"] if sparsity else []))
+        seconds = statistics.median(line["step_seconds"] for line in lines[WARM_UP:])
+        waiting = statistics.mean(line["data_seconds"] for line in lines[WARM_UP:])
+        yield Row(f"{name}: step", "s", seconds, theirs, target)
+        yield Row(f"{name}: first step, with any compiling", "s", lines[0]["step_seconds"])
+        yield Row(f"{name}: MFU", "%", 100 * model_flops(sparsity) / seconds / PEAK_FLOPS)
+        yield Row(f"{name}: peak of allocated memory", "GiB", lines[-1]["peak_memory_gib"], their_peak)
+        yield Row(f"{name}: share of the time that goes to fetching data", "%", 100 * waiting / seconds, limit=2)
+
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction((LORA_CAP_GIB - 1) * GIB / total)  # CUDA itself takes the rest.
+    try:
+        lines = train(config, "lora.rank=32", "activation_checkpointing=offload", "steps=3")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    yield Row("LoRA of rank 32, offloading: step", "s", lines[-1]["step_seconds"])
+    yield Row("LoRA: peak of allocated memory", "GiB", lines[-1]["peak_memory_gib"])
+    yield Row("LoRA: peak of the card's memory", "GiB", process_peak(), limit=LORA_CAP_GIB)
