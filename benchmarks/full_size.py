@@ -56,7 +56,7 @@ def enlarge(folder: Path, configs: Mapping[str, Mapping[str, Any]], files: Mappi
         path.unlink()
     pipe = vcore.Pipeline(folder)
     with torch.device("meta"):
-        parts = [part for part in pipe.model.parts(pipe.runtime).values() if isinstance(part, Weights)]
+        parts = [part for part in pipe.model.trainable().parts(pipe.runtime).values() if isinstance(part, Weights)]
     for name in {part.folder for part in parts}:
         pieces = [part.names.pieces(dict(part.module.named_parameters())) for part in parts if part.folder == name]
         shapes = {piece.stored: piece.stored_shape for piece in itertools.chain(*pieces)}

@@ -10,7 +10,7 @@ data: data/wan-prompts
 output: outputs/fastwan-1.3b
 steps: 4000
 batch_size: 8
-accumulation: 8
+micro_batch_size: 1
 height: 448
 width: 832
 num_frames: 61

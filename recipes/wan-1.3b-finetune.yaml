@@ -6,6 +6,6 @@ data: data/wan
 output: outputs/wan-1.3b-finetune
 steps: 4000
 batch_size: 8
-accumulation: 8
+micro_batch_size: 1
 caption_dropout: 0.1
 optimizer: {lr: 1e-5, warmup_steps: 50}

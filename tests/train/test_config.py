@@ -59,7 +59,6 @@ def test_the_resolved_config_reads_back(tmp_path_factory, prompt, lr):
         (["steps"], "NAME=VALUE"),
         (["steps="], "steps is required"),
         (["optimizer.betas=[0"], "not a valid list"),
-        (["batch_size=3", "accumulation=2"], "must divide"),
         (["dtype=float16"], "'bfloat16' or 'float32'"),
         (["method=dmd"], "Did you mean 'dmd2'"),
         (["method.logit_mean=1"], "goes with the density logit_normal"),

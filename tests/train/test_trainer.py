@@ -74,7 +74,7 @@ def test_ten_steps_equal_five_a_sigterm_and_five_more(tiny, tmp_path, monkeypatc
 @pytest.mark.parametrize("method", METHODS)
 def test_how_a_batch_is_split_changes_nothing_but_rounding(tiny, tmp_path, method):
     options = EVERYTHING | METHODS[method] | {"steps": 4, "batch_size": 4}
-    outputs = [runs.train(tiny(), tmp_path, output=tmp_path / str(n), accumulation=n, **options).parent for n in (1, 4)]
+    outputs = [runs.train(tiny(), tmp_path, output=tmp_path / str(n), micro_batch_size=n, **options).parent for n in (1, 4)]
     for ours, theirs in zip(*map(losses, outputs), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-4)
 

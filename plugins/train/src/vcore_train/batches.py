@@ -96,7 +96,8 @@ class Batches:
 
     def of(self, steps: range) -> Generator[list[Batch], None, None]:
         """For each step, the parts of its batch."""
-        size = self._job.config.batch_size // self._job.config.accumulation
+        share, most = self._job.config.batch_size, self._job.config.micro_batch_size
+        size = max(size for size in range(1, (most or share) + 1) if share % size == 0)
         with ThreadPoolExecutor(1) as pool:
             ahead: deque[Future[tuple[tuple[int, ...], list[Row]]]]
             ahead = deque(pool.submit(self._read, step) for step in steps[:_STEPS_AHEAD])

@@ -124,7 +124,7 @@ class Config(Options):
     width: PositiveInt | None = None
     num_frames: PositiveInt | None = None
     batch_size: int = Field(default=1, gt=0, le=65536)
-    accumulation: PositiveInt = 1
+    micro_batch_size: int | None = Field(default=None, gt=0, le=65536)
     caption_dropout: float = Field(default=0.0, ge=0, le=1)
     optimizer: Optimizer = Optimizer()
     ema: EMA | None = None
@@ -143,10 +143,6 @@ class Config(Options):
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.batch_size % self.accumulation:
-            raise ValueError(
-                f"batch_size counts a whole step's samples, so accumulation ({self.accumulation}) must divide it"
-            )
         if self.ema and self.ema.start >= self.steps:
             raise ValueError(f"ema.start ({self.ema.start}) must come before the last step")
         return self

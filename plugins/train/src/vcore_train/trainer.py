@@ -166,7 +166,7 @@ def run(job: Job) -> Path:
             save_config(config, output.config)
             _loop(trainer, first)
         except torch.OutOfMemoryError as error:
-            advice = "Try more accumulation, activation_checkpointing=offload, a LoRA or smaller clips"
+            advice = "Try micro_batch_size=1, activation_checkpointing=offload, a LoRA or smaller clips"
             raise OutOfMemory(f"out of memory in training. {advice}. {'. '.join(str(error).split('. ')[:3])}") from None
         trainer.export(output.export, config.steps)
         del trainer
