@@ -25,6 +25,7 @@ SUITES = {
     "hunyuan": "cuda",
     "wan14b": "cuda",
     "training": "cuda",
+    "parallel": "cuda",
     "dit": "cuda",
     "decode": "cuda",
     "vsa": "cuda",

@@ -30,6 +30,8 @@ def model_flops(sparsity: float) -> float:
 
 def prepare(model: Path, folder: Path, clips: int = STEPS) -> Path:
     """A clip for each step, so that no row is read twice. Returns the config."""
+    if (folder / "config.json").exists():
+        return folder / "config.json"
     for number in range(clips):
         frames = np.random.default_rng(number).integers(0, 256, (81, 30, 52, 3), np.uint8).repeat(16, 1).repeat(16, 2)
         write_video(folder / f"clips/{number}.mp4", [frames], {**SIZE, "fps": 16})

@@ -114,7 +114,7 @@ def test_set_beats_flags_which_beat_the_config(run, name, text):
         (["a", "--height", 40], "32 or 48"),
         (["a", "--set", "sead=1"], "Did you mean 'seed'"),
         (["a", "--set", "seed"], "NAME=VALUE"),
-        (["a", "--num-gpus", 2], "one GPU"),
+        (["a", "--tp-size", 2], "Use --num-gpus"),
         (["a", "--image", "absent.png"], "absent.png"),
         (["a", "--config", "absent.yaml"], "absent.yaml"),
         (["a", "-o", "a.avi"], "must end in"),

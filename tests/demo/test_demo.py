@@ -35,5 +35,15 @@ def test_the_judge_accepts_what_the_command_writes(cli, prompt, flags, seen):
 def test_the_judge_reads_a_rendered_scene_and_rejects_noise_and_stills():
     clip = render(Scene("green", "diamond", "away", "desert"), random.Random(0), samples=1)
     assert judge(clip) == {"colour": "green", "motion": "away", "place": "desert"}
+    for place in ("snow", "moon"):
+        assert judge(render(Scene("red", "ball", "left", place), random.Random(0), samples=1)[::8])["place"] == place
     assert judge(clip[:1].expand_as(clip))["motion"] is None
     assert set(judge(torch.randint_like(clip, 256)).values()) == {None}
+
+
+def test_training_data_comes_with_captions_that_say_what_it_shows(cli):
+    assert cli("demo", "clips", "clips", "--count", 1, "--place", "moon", "--device", "cpu")[0] == 0
+    seen, caption = judge(np.stack(list(read_frames(Path("clips/00000.mp4"))))), Path("clips/00000.txt").read_text()
+    assert seen["place"] == "moon" and caption.startswith(f"a {seen['colour']} ") and caption.endswith("on the moon\n")
+    assert "already holds files" in cli("demo", "clips", "clips")[2]
+    assert len(set(cli("demo", "prompts", "--count", 50)[1].splitlines())) == 50

@@ -1,11 +1,15 @@
 """Short training runs on random rows."""
 
 import json
+import os
+import signal
 
 import torch
 from safetensors.torch import load_file
 
 from tests.train.sets import fastvideo_row, floats, write_rows
+from vcore.parallel.groups import join
+from vcore_train import checkpoints
 from vcore_train.config import Config
 from vcore_train.job import Job
 from vcore_train.trainer import Trainer, run
@@ -31,11 +35,24 @@ def settings(model, folder, **changes):
 
 
 def train(model, folder, **changes):
-    return run(Job(Config.parse(settings(model, folder, **changes), "test")))
+    return run(Job(Config.parse(settings(model, folder, **changes), "test"), join("cpu")))
+
+
+def train_until_killed_saving(model, folder, changes):
+    """The process dies with the third checkpoint's tensors written, and its index not."""
+    finish = checkpoints.FileSystemWriter.finish
+
+    def finish_or_die(*arguments, **keywords):
+        if (folder / "out/checkpoints/step-000002").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return finish(*arguments, **keywords)
+
+    checkpoints.FileSystemWriter.finish = finish_or_die
+    train(model, folder, **changes)
 
 
 def trainer_of(model, folder, **changes):
-    return Trainer(Job(Config.parse(settings(model, folder, **changes), "test")))
+    return Trainer(Job(Config.parse(settings(model, folder, **changes), "test"), join("cpu")))
 
 
 def write_config(model, folder, **changes):
@@ -62,8 +79,13 @@ def gradients(network):
     return found
 
 
+def first_parts(trainer, step):
+    [parts] = trainer.batches.of(range(step, step + 1))
+    return parts
+
+
 def first_batch(trainer, step=1):
-    [[batch]] = trainer.batches.of(range(step, step + 1))
+    [batch] = first_parts(trainer, step)
     return batch
 
 

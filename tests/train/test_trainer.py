@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import vcore
 from tests.helpers import edit_json, error
+from tests.parallel.ranks import on_ranks
 from tests.train import runs
 from vcore_train import checkpoints
 from vcore_train.batches import Order
@@ -74,7 +75,9 @@ def test_ten_steps_equal_five_a_sigterm_and_five_more(tiny, tmp_path, monkeypatc
 @pytest.mark.parametrize("method", METHODS)
 def test_how_a_batch_is_split_changes_nothing_but_rounding(tiny, tmp_path, method):
     options = EVERYTHING | METHODS[method] | {"steps": 4, "batch_size": 4}
-    outputs = [runs.train(tiny(), tmp_path, output=tmp_path / str(n), micro_batch_size=n, **options).parent for n in (1, 4)]
+    outputs = [
+        runs.train(tiny(), tmp_path, output=tmp_path / str(n), micro_batch_size=n, **options).parent for n in (1, 4)
+    ]
     for ours, theirs in zip(*map(losses, outputs), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-4)
 
@@ -82,16 +85,7 @@ def test_how_a_batch_is_split_changes_nothing_but_rounding(tiny, tmp_path, metho
 def test_a_kill_during_saving_falls_back_to_the_last_whole_checkpoint(tiny, tmp_path, caplog):
     options, saved = {"steps": 4, "checkpoints": {"every": 1, "keep": 1}}, tmp_path / "out/checkpoints"
     expected = runs.weights(runs.train(tiny(), tmp_path, output=tmp_path / "whole", **options))
-    if not (child := os.fork()):
-        try:
-            finish = checkpoints.FileSystemWriter.finish
-            kill = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)  # noqa: E731
-            checkpoints.FileSystemWriter.finish = lambda *a, **k: (kill if any(saved.glob("*2")) else finish)(*a, **k)
-            torch.set_num_threads(1)
-            runs.train(tiny(), tmp_path, **options)
-        finally:
-            os._exit(1)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    assert on_ranks(1, runs.train_until_killed_saving, tiny(), tmp_path, options, check=False) == [-signal.SIGKILL]
     assert sorted(path.name[-6:] for path in saved.iterdir()) == ["000002", "artial"]
     actual = runs.weights(runs.train(tiny(), tmp_path, resume="latest", **options))
     assert max(error(actual[name], expected[name]) for name in expected) < 1e-4

@@ -1,7 +1,7 @@
 """Where unstated settings come from: vcore.json, then the checkpoint's own files, then a preset."""
 
 import logging
-import secrets
+import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,8 +48,9 @@ def read_stored(checkpoint: Checkpoint) -> Stored:
 
 
 class Defaults:
-    def __init__(self, model: Model, stored: Stored, preset: str | None) -> None:
-        self._model = model
+    def __init__(self, model: Model, stored: Stored, preset: str | None, secret: int) -> None:
+        """Ranks that share a `secret` draw the same random seeds."""
+        self._model, self._seeds = model, random.Random(secret)
         known = model.request_type.model_fields.keys() - {"prompt", "image", "latents"}
         for name in stored.settings.keys() - known:
             raise VcoreError(f"{model.checkpoint.folder / FILE}: unknown setting {name!r}. {suggest(name, known)}")
@@ -101,7 +102,7 @@ class Defaults:
         given = {name: value for name, value in given.items() if value is not None}
         if "image" in given:
             given["image"] = read_image(given["image"])
-        values = self._model.merge_settings([{"seed": secrets.randbelow(2**31)}, *self._layers, given])
+        values = self._model.merge_settings([{"seed": self._seeds.randrange(2**31)}, *self._layers, given])
         request = self._model.request_type.parse(values, "request")
         self._mention_guess(given)
         self._mention_outranked(given)

@@ -16,6 +16,7 @@ from vcore._store import Loaded, Store
 from vcore.attention import Attention, AttentionBackend, Case, Geometry, Plan, Shortcut
 from vcore.errors import Cancelled, CheckFailed, Problem, VcoreError
 from vcore.model import Model
+from vcore.parallel._split import Team
 from vcore.request import Request
 from vcore.runtime import Runtime
 from vcore.stage import FRAMES, LATENTS, Field, Progress, Stage, State, T
@@ -71,6 +72,7 @@ class Execution:
     callback: Callback | None
     latents: list[Tensor] | None
     """Collects the chunks that decoding consumes, unless None."""
+    team: Team = field(default_factory=Team)
     timings: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -105,7 +107,7 @@ class Execution:
     def attention(self, geometry: Geometry, negative: bool = False) -> Attention:
         case = Case(geometry, self.runtime.device, self.runtime.dtype, self.request.num_inference_steps)
         shortcut = self.shortcut(case.steps) if self.shortcut else None
-        return Attention(self.backend, self.plan(case), shortcut=shortcut, negative=negative)
+        return Attention(self.backend, self.plan(case), shortcut=shortcut, negative=negative, ranks=self.team.tokens)
 
     def step(self, done: int, total: int, field: str, value: Tensor) -> None:
         stage = self._active[-1].name
@@ -113,7 +115,8 @@ class Execution:
             if verdict := validator.check_step(field, value):
                 self._checks.add(verdict[0], dataclasses.replace(verdict[1], stage=f"{stage}, step {done} of {total}"))
         self._checks.read(wait=False)
-        if self.callback and self.callback(Progress(stage, done, total)) is False:
+        cancelled = self.callback is not None and self.callback(Progress(stage, done, total)) is False
+        if any(self.team.everyone.collect(cancelled)):
             raise Cancelled(f"cancelled in {stage}, at step {done} of {total}")
 
     def _charge(self) -> None:

@@ -110,7 +110,13 @@ class Parked:
 
 
 def load_in_blocks(
-    part: Weights, checkpoint: Checkpoint, runtime: Runtime, changes: Sequence[Change], fp8: bool, parked: Parked | None
+    part: Weights,
+    checkpoint: Checkpoint,
+    runtime: Runtime,
+    changes: Sequence[Change],
+    fp8: bool,
+    parked: Parked | None,
+    then: Callable[[nn.Module], None] | None = None,
 ) -> nn.Module:
     """Load a part block by block, and merge, quantise and park each before the next takes room."""
     module, blocks, by_name = part.module, _blocks(part), dict[str, list[Change]]()
@@ -140,6 +146,8 @@ def load_in_blocks(
             continue
         read(members[prefix])
         converted += fp8 and _fp8.convert(block)
+        if then:
+            then(block)
         if parked and index in streamed:
             parked.stream.add(block)
             parked.blocks[prefix] = block

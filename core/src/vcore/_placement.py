@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-MODES = ("auto", "resident", "turns", "streamed")
+MODES = ("auto", "resident", "turns", "streamed", "sharded")
 # One block runs while the next arrives.
 SLOTS = 2
 
@@ -20,6 +20,11 @@ class Footprint:
     total: int
     blocks: tuple[int, ...] = ()
     is_dit: bool = False
+
+    def sharded(self, ranks: int) -> "Footprint":
+        """A rank keeps the first block and a share of the others, and has room to gather two."""
+        rest = self.blocks[1:]
+        return Footprint(self.total - sum(rest) + sum(rest) // ranks + SLOTS * max(rest, default=0), (), self.is_dit)
 
     def streamed(self, count: int) -> list[int]:
         return [self.blocks[index] for index in spread(count, len(self.blocks))]

@@ -24,6 +24,7 @@ log = logging.getLogger("vcore")
 _LEAST_WORKING = GIB // 3
 # Without fused kernels, each norm makes float32 copies.
 _UNFUSED = 1.5
+_EXCHANGING = 1.5
 
 
 class Planner:
@@ -34,7 +35,9 @@ class Planner:
         self._cap = None if max_memory is None else _memory.parse_size(max_memory)
         self._last: tuple[Demand, Placement] | None = None
 
-    def demand(self, request: Request, model: Model, store: Store, stages: Sequence[Stage], teacache: bool) -> Demand:
+    def demand(
+        self, request: Request, model: Model, store: Store, stages: Sequence[Stage], teacache: bool, sp_size: int = 1
+    ) -> Demand:
         geometry, itemsize = model.geometry(request), self._runtime.dtype.itemsize
         width = geometry.heads * geometry.head_dim
         elements = (math.prod(geometry.grid) + geometry.text_length) * width
@@ -44,12 +47,23 @@ class Planner:
         for name, part in store.footprints.items():
             size = known.get(name, usual if part.is_dit else 0) * (1 if store.fused else _UNFUSED)
             size += 20 * elements * (teacache and part.is_dit)
+            # The exchanges around attention hold about half as much again.
+            size *= _EXCHANGING / sp_size if part.is_dit and sp_size > 1 else 1
             # Merging and quantising hold a block in float32 for a moment.
             size = max(size, 4 * max(part.blocks, default=0) * (part.is_dit and store.rewrites(name)))
             working[name] = round(size) + _LEAST_WORKING * (self._runtime.device.type == "cuda")
         used = [[name for name in stage.uses if name in working] for stage in stages]
         footprints = {name: store.footprints[name] for parts in (*used, store.lent) for name in parts}
         return Demand(footprints, used, working, store.lent)
+
+    def wants_shards(self, demand: Demand, ranks: int) -> bool:
+        """Whether a DiT fits no one card. This goes by the card's size and not by what is free, so that ranks agree."""
+        device = self._runtime.device
+        if self._mode != "auto" or ranks == 1:
+            return self._mode == "sharded"
+        card = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else math.inf
+        room = min(card, self._cap or math.inf) - 2 * _memory.overhead(device)
+        return any(part.is_dit and part.total + demand.working[name] > room for name, part in demand.footprints.items())
 
     def plan(self, demand: Demand, store: Store) -> tuple[Placement, float]:
         """The placement, and the room that it was chosen for."""
@@ -63,7 +77,7 @@ class Planner:
         if not (
             self._last and self._last[0] == demand and self._last[1].streamed and demand.peak(self._last[1]) <= room
         ):
-            self._last = demand, demand.choose(self._mode, room, device.type == "cuda")
+            self._last = demand, demand.choose("auto" if store.shards else self._mode, room, device.type == "cuda")
         return self._last[1], room
 
     def check(self, demand: Demand, placement: Placement, room: float, stages: Sequence[Stage]) -> None:

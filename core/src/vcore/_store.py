@@ -4,12 +4,13 @@ The checkpoint's files are the only copy of the base weights. A part that takes 
 change, is read from them again, so nothing is ever computed backwards.
 """
 
+import gc
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -24,7 +25,8 @@ from vcore.lora import Lora
 from vcore.lora._changes import Change, Target
 from vcore.lora._matching import match
 from vcore.model import Model
-from vcore.parts import Part, Weights
+from vcore.parallel import sharding
+from vcore.parts import DiT, Part, Weights
 from vcore.runtime import Runtime
 from vcore.stage import Stage, check_wiring
 
@@ -60,10 +62,12 @@ class Store:
         self._fresh = self._build()
         self.names = tuple(self._fresh)
         self.fused = _loading.wants_fusing(kernels, self._fresh, runtime)
+        self.shards = 0
         self.footprints = self._measure(self._fresh)
         self.targets = {name: Target.of(part) for name, part in _loading.dits(self._fresh).items()}
         self.changes: Mapping[str, Sequence[Change]] = {}
         self.limit: int | None = None
+        self._mesh: Callable[[], Any] | None = None
         self._loaded: dict[str, Loaded] = {}
         self._parked: dict[str, _loading.Parked] = {}
         self._stamps: dict[str, dict[Path, tuple[int, int] | None]] = {}
@@ -87,7 +91,27 @@ class Store:
         return parts
 
     def _measure(self, parts: Mapping[str, Part]) -> dict[str, Footprint]:
-        return {n: _loading.footprint(p, self._runtime, self._fp8) for n, p in parts.items() if isinstance(p, Weights)}
+        sizes = {n: _loading.footprint(p, self._runtime, self._fp8) for n, p in parts.items() if isinstance(p, Weights)}
+        return {
+            name: size.sharded(self.shards) if self.shards and size.is_dit else size for name, size in sizes.items()
+        }
+
+    def shard(self, ranks: int, mesh: Callable[[], Any]) -> None:
+        """From now on the DiTs load in shards."""
+        self.shards, self._mesh = ranks, mesh
+        self.footprints |= self._measure(self._fresh)
+
+    def _load_sharded(self, part: Weights, changes: Sequence[Change], mesh: Any) -> nn.Module:
+        # The first block stays whole, as when streaming: TeaCache's signal may come from its layers.
+        first, dtype = cast(DiT, part.module).repeated_blocks()[0], self._runtime.dtype
+
+        def shard(block: nn.Module) -> None:
+            if block is not first:
+                sharding.shard(block, [p for p in block.parameters() if p.dtype == dtype], mesh, dtype)
+
+        module = _loading.load_in_blocks(part, self._checkpoint, self._runtime, changes, False, None, shard)
+        sharding.join_shards(module, mesh, dtype)
+        return module
 
     def rewrites(self, name: str) -> bool:
         """Whether a DiT's weights are merged or quantised as they load."""
@@ -170,7 +194,9 @@ class Store:
                 )
         fp8 = self._fp8 and name in self.targets
         with self.working("loading the weights"), torch.inference_mode(False), torch.no_grad():
-            if isinstance(part, Weights) and (parked or self.rewrites(name)):
+            if isinstance(part, Weights) and self._mesh and name in self.targets:
+                value = self._load_sharded(part, changes, self._mesh())
+            elif isinstance(part, Weights) and (parked or self.rewrites(name)):
                 value = _loading.load_in_blocks(part, self._checkpoint, self._runtime, changes, fp8, parked)
             else:
                 value = part.load(self._checkpoint, self._runtime)
@@ -183,7 +209,10 @@ class Store:
         loaded = self._loaded.pop(name)
         if loaded.parked:
             loaded.parked.stream.rest()
-        if isinstance(loaded.value, nn.Module) and not loaded.lent and not loaded.holders:
+        if self.shards and name in self.targets:
+            del loaded
+            gc.collect()  # FSDP's hooks refer to their modules.
+        elif isinstance(loaded.value, nn.Module) and not loaded.lent and not loaded.holders:
             # A stray reference to one layer must not keep the weights on the device.
             kept = {
                 id(p) for block in (loaded.parked.blocks.values() if loaded.parked else ()) for p in block.parameters()

@@ -1,7 +1,8 @@
 """The attention-backend interface, and the handle through which a DiT uses whichever backend is chosen."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from vcore.options import Configurable
+from vcore.parallel import _ulysses
+from vcore.parallel.groups import ALONE, Group, shares
 
 __all__ = ["Attention", "AttentionBackend", "Call", "Case", "Geometry", "Plan", "SelfAttention"]
 
@@ -62,7 +65,8 @@ class Call:
 
     `hidden` is the input of their projections, [batch, tokens, width]. `weights` is the module that the backend made
     for this layer. `head_offset` is the model's number for the first head given. `state` lasts for one request, CFG
-    branch and expert. `negative` tells the negative prompt's branch from the prompt's.
+    branch and expert. `negative` tells the negative prompt's branch from the prompt's. `per_token` is the
+    backend's own `per_token`, for the same tokens and heads as the queries.
     """
 
     plan: Plan
@@ -73,6 +77,7 @@ class Call:
     head_offset: int
     state: dict[Any, Any]
     negative: bool = False
+    per_token: Tensor | None = None
 
 
 class AttentionBackend(Configurable, ABC):
@@ -80,6 +85,8 @@ class AttentionBackend(Configurable, ABC):
 
     without_weights: str | None = None
     """If set, a checkpoint may lack all `layer_weights`: the user gets this warning, and `call.weights` is None."""
+    reads_hidden = True
+    """Whether `attend` reads `call.hidden`. Where ranks share the tokens, that costs an exchange of its own."""
 
     def unsupported(self, case: Case) -> str | None:
         """Why this case cannot run, or None if it can."""
@@ -98,6 +105,10 @@ class AttentionBackend(Configurable, ABC):
 
     def warm_up(self, heads: int, head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
         """Compile kernels by running them on a small input. On a GPU this is called while the weights load."""
+
+    def per_token(self, hidden: Tensor, weights: nn.Module) -> Tensor | None:
+        """Something of [batch, tokens, heads * head_dim], such as a gate, that is to travel with q, k and v."""
+        return None
 
     @abstractmethod
     def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
@@ -118,10 +129,19 @@ class Attention:
     state: dict[Any, Any] = field(default_factory=dict)
     shortcut: Shortcut | None = None
     negative: bool = False
+    ranks: Group = ALONE
+    """Those that share the video tokens."""
+
+    @property
+    def _video_tokens(self) -> int:
+        return math.prod(self.plan.case.geometry.grid)
 
     def enter(self, x: Tensor, dim: int = 1) -> Tensor:
-        """Put a per-token input, given in raster order, in the order that the blocks work in."""
-        return x if self.plan.order is None else x.index_select(dim, self.plan.order)
+        """From a per-token input in raster order, this rank's tokens in the order that the blocks work in."""
+        span = _ulysses.own_span(x.shape[dim], self.ranks)
+        return (
+            x.narrow(dim, *span) if self.plan.order is None else x.index_select(dim, self.plan.order.narrow(0, *span))
+        )
 
     def through(self, blocks: Callable[[Tensor], Tensor], x: Tensor, signals: Mapping[str, Tensor]) -> Tensor:
         """`blocks(x)`, unless TeaCache judges by one of the model's `signals` that it can be skipped."""
@@ -129,6 +149,7 @@ class Attention:
 
     def leave(self, x: Tensor, dim: int = 1) -> Tensor:
         """Undo `enter`."""
+        x = self.ranks.join(x, shares(self._video_tokens, self.ranks.size), dim)
         return x if self.plan.inverse is None else x.index_select(dim, self.plan.inverse)
 
 
@@ -141,7 +162,19 @@ class SelfAttention(nn.Module):
         self.weights: nn.Module | None = None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, hidden: Tensor | None, attention: Attention) -> Tensor:
-        call = Call(
-            attention.plan, attention.step, self.layer, hidden, self.weights, 0, attention.state, attention.negative
-        )
-        return attention.backend.attend(q, k, v, call)
+        backend, ranks, weights = attention.backend, attention.ranks, self.weights
+        extra = None if weights is None or hidden is None else backend.per_token(hidden, weights)
+        inputs = [q, k, v] if extra is None else [q, k, v, extra.to(q.dtype).view_as(q)]
+        if ranks.size > 1 and hidden is not None:
+            hidden = _ulysses.all_tokens(hidden, attention._video_tokens, ranks) if backend.reads_hidden else None
+
+        def attend(inputs: Sequence[Tensor], first_head: int) -> Tensor:
+            where = attention.plan, attention.step, self.layer
+            call = Call(*where, hidden, weights, first_head, attention.state, attention.negative, *inputs[3:])
+            return backend.attend(inputs[0], inputs[1], inputs[2], call)
+
+        if ranks.size == 1:
+            return attend(inputs, 0)
+        read = _ulysses.by_heads(attend, inputs, attention._video_tokens, ranks)
+        # Ranks without heads, too, must reach the exchange of the gathered input's gradient.
+        return read + hidden[:0].sum() if hidden is not None and hidden.requires_grad else read

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from vcore import parallel
 from vcore.cli import HELP_SETTINGS
 from vcore.cli.config import flag, gather, read_config, setting_name
 from vcore.cli.prompts import beside, read_records
+from vcore.cli.ranks import on_ranks
 from vcore.cli.terminal import say, show
 from vcore.errors import VcoreError
 
@@ -25,6 +27,7 @@ __all__ = [
     "flag",
     "group",
     "identity",
+    "on_ranks",
     "prepare",
     "read_config",
     "read_records",
@@ -52,6 +55,9 @@ class Flags:
     Device = Annotated[str | None, flag(help="cpu, cuda or cuda:N.")]
     Dtype = Annotated[str | None, flag(help="bfloat16, float16 or float32.")]
     MaxMemory = Annotated[str | None, flag(metavar="SIZE", help="The most device memory to use, such as 16GiB.")]
+    NumGpus = Annotated[int | None, flag(help="Start this many ranks; with --device cpu, CPU processes.")]
+    SpSize = Annotated[int | None, flag(help="How many ranks share a video's tokens; chosen if not given.")]
+    TpSize = Annotated[int | None, flag(help="Only 1: there is no tensor parallelism.")]
     Assignments = Annotated[list[str] | None, flag("--set", metavar="NAME=VALUE", help="Any setting of `vcore run`.")]
     Config = Annotated[list[Path] | None, flag(metavar="FILE", help="Settings in YAML, JSON or TOML; flags win.")]
     Overwrite = Annotated[bool, flag("--overwrite", help="Replace existing files.")]
@@ -74,6 +80,8 @@ def prepare(given: Mapping[str, Any], **fixed: Any) -> tuple["Pipeline", list["R
 
     `fixed` holds the pipeline's keywords that the command itself decides. Seeds default to 0, so that a rerun is alike.
     """
+    if parallel.world_size() > 1:
+        raise VcoreError("this command runs on one GPU, so start it without torchrun")
     flags = {name: given.get(name) for name in _SETTINGS.split()}
     values = gather(given.get("config") or (), flags, given.get("assignments") or ())
     file, prompt = values.pop("prompts", None), values.pop("prompt", None)

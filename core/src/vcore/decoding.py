@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -12,15 +12,29 @@ from vcore._latents import Undecoded
 from vcore._memory import is_shortage
 from vcore._tiles import LEAST_SIDE, decode_in_tiles
 from vcore.errors import OutOfMemory
-from vcore.stage import FRAMES, LATENTS, Frames, Run, Stage, State
+from vcore.parallel.groups import ALONE
+from vcore.stage import FRAMES, LATENTS, Frames, Run, Stage, State, T
 
-__all__ = ["Decode", "Decoder", "to_uint8"]
+__all__ = ["ALONE", "Decode", "Decoder", "Share", "to_uint8"]
 
 log = logging.getLogger("vcore")
 
 
+class Share(Protocol):
+    @property
+    def size(self) -> int:
+        """How many pieces can be worked on at once."""
+
+    def map(self, work: Callable[[T], Tensor], items: Sequence[T]) -> Iterator[Tensor]:
+        """As Python's `map`. Items in the same place of two calls are worked on with the same `cache`."""
+
+
 class Decoder(Protocol):
-    """One whose result depends mostly on nearby latents sets `tileable = True`, and is retried in tiles if need be."""
+    """One whose result depends mostly on nearby latents sets `tileable = True`, and is retried in tiles if need be.
+
+    One that can cut its work into independent pieces sets `shareable = True`. Its `decode` then takes a third argument,
+    a `Share`, and has the pieces done through it.
+    """
 
     def decode(self, latents: Tensor, cache: dict[Any, Any]) -> Iterator[Tensor]:
         """Normalised latents [1, channels, frames, h, w] to chunks of [frames, height, width, 3] near -1..1.
@@ -73,7 +87,9 @@ class Decode(Stage):
                     seen.extend(itertools.islice(chunks, 1))
                 if index == len(seen):
                     return
-                yield _decoder(run).decode(seen[index], cache)
+                decoder = _decoder(run)
+                share = [run.team.everyone] if getattr(decoder, "shareable", False) else []
+                yield decoder.decode(seen[index], cache, *share)
 
         def tiled(side: int) -> Iterator[Iterator[Tensor]]:
             yield decode_in_tiles(lambda tile: _decoder(run).decode(tile, {}), torch.cat(seen, 2), side)
@@ -89,10 +105,11 @@ class Decode(Stage):
                 if not is_shortage(error):
                     raise
             seen.extend(chunks)
-            if run.make_room():
+            alone = run.team.everyone.size == 1  # One rank of several cannot start again by itself.
+            if alone and run.make_room():
                 continue
             side = (side or max(seen[0].shape[-2:])) // 2
-            if side < LEAST_SIDE or not _tileable(run):
+            if not alone or side < LEAST_SIDE or not _tileable(run):
                 failure = Undecoded("out of memory in the stage decode")
                 failure.latents = torch.cat([latents.cpu() for latents in seen], 2)
                 raise failure

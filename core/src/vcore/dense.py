@@ -53,6 +53,7 @@ class DenseOptions(Options):
 class Dense(AttentionBackend):
     options_type = DenseOptions
     options: DenseOptions
+    reads_hidden = False
 
     def _on_hopper(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
         return self.options.kernel == "auto" and _suits_hopper(device, dtype, head_dim)

@@ -3,7 +3,9 @@
 import functools
 import itertools
 import logging
+import math
 import os
+import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -25,6 +27,9 @@ from vcore.checkpoint import Checkpoint
 from vcore.errors import Problem, VcoreError, suggest
 from vcore.files import user_path
 from vcore.lora import Lora, parse_loras
+from vcore.parallel._replicas import check_agreement, in_turns
+from vcore.parallel._split import Split
+from vcore.parallel.groups import ALONE, join
 from vcore.parts import Part, Weights
 from vcore.request import Request
 from vcore.runtime import Runtime, triton_obstacle
@@ -59,7 +64,9 @@ class Pipeline:
     lora: `FILE[:STRENGTH][@EXPERT]`, a (file, strength), a `Lora`, or a list of those.
     transformer, transformer_2: one safetensors file that replaces that DiT's weights.
     max_memory: the most device memory to use, in GiB or as a text such as "16GiB".
-    placement: "resident", "turns" or "streamed"; "auto" takes the fastest that fits.
+    placement: "resident", "turns", "streamed" or "sharded"; "auto" takes the fastest that fits.
+    num_gpus: under torchrun, all ranks work together unless this is 1.
+    sp_size, dp_size: how many ranks share a video's tokens, and how many replicas make different videos.
     stages: stages to add, as registered names, as objects, or as a mapping from names to options.
     validators: False for none, or a mapping from names to options or False.
     """
@@ -84,9 +91,16 @@ class Pipeline:
         transformer_2: str | os.PathLike[str] | None = None,
         max_memory: str | float | None = None,
         placement: str = "auto",
+        num_gpus: int | None = None,
+        sp_size: int | None = None,
+        dp_size: int = 1,
     ) -> None:
         check_keywords(locals())
+        world = ALONE if num_gpus == 1 else join(device)
         self.runtime = Runtime.choose(device, dtype)
+        self._split = Split.choose(num_gpus, dp_size, sp_size, self.runtime.device.type)
+        if quantize and placement == "sharded":
+            raise VcoreError("FP8 weights cannot be sharded. Choose another placement")
         if quantize not in (None, "fp8"):
             raise VcoreError(f"quantize must be fp8, not {quantize!r}")
         if quantize and (obstacle := _fp8.obstacle(self.runtime)):
@@ -103,7 +117,8 @@ class Pipeline:
         self.checkpoint = Checkpoint.open(model).replacing({name: f for name, f in files.items() if f is not None})
         stored = read_stored(self.checkpoint)
         self._family, self.model = choose_model(self.checkpoint, {**stored.model_options, **(model_options or {})})
-        self._defaults = Defaults(self.model, stored, preset)
+        secret = (self._split.replicas[1] if world.size > 1 else ALONE).by_first(lambda: secrets.randbits(64))
+        self._defaults = Defaults(self.model, stored, preset, secret)
 
         attention = attention or stored.attention or self.model.checkpoint_attention() or "dense"
         if attention == "dense" and kernels == "torch":
@@ -170,6 +185,8 @@ class Pipeline:
             shape = self.model.latent_shape(request)
             if request.latents is not None and request.latents.shape != shape:
                 yield Problem("latents", f"the shape {list(shape)}", str(list(request.latents.shape)))
+            if (tokens := math.prod(self.model.geometry(request).grid)) < self._split.team_size:
+                yield Problem("size", f"a token for each of {self._split.team_size} ranks", f"{tokens} tokens")
             if why := self._backend.unsupported(self._case(request)):
                 yield Problem("attention", f"a case that {self._attention} supports", f"that {why}")
 
@@ -178,7 +195,14 @@ class Pipeline:
         store = Store(self.model, self._backend, self.runtime, self._stages, self._kernels, bool(self._quantize))
         for folder in self.checkpoint.single_files.keys() - {target.folder for target in store.targets.values()}:
             raise VcoreError(f"this model has no {folder} for a file to replace")
+        if self._needs_shards(ranks := self._split.sizes(False, True)["sp_size"], store):
+            store.shard(ranks, self._split.shard_mesh)
         return store
+
+    def _needs_shards(self, ranks: int, store: Store | None = None) -> bool:
+        store, usual = store or self._parts, self._defaults.typical()
+        demand = self._planner.demand(usual, self.model, store, self._stages, False, ranks)
+        return not self._quantize and self._planner.wants_shards(demand, ranks)
 
     def set_lora(self, lora: Any) -> None:
         """Replace the LoRAs by those given, in any form that `load` takes; None removes them.
@@ -209,7 +233,8 @@ class Pipeline:
         if not isinstance(request, Request | None):
             raise VcoreError(f"expected a request, as from pipe.request(prompt), not {request!r:.40}")
         store, planned = self._parts, request or self._defaults.typical()
-        demand = self._planner.demand(planned, self.model, store, stages, self._shortcut is not None)
+        sp_size = self._split.sizes(planned.guided, bool(store.shards))["sp_size"]
+        demand = self._planner.demand(planned, self.model, store, stages, self._shortcut is not None, sp_size)
         placement, room = self._planner.plan(demand, store)
         if request:
             self._planner.check(demand, placement, room, stages)
@@ -217,7 +242,9 @@ class Pipeline:
 
     def memory(self, request: Request) -> dict[str, Any]:
         """The placement that a request would get now, and the estimates behind it, as JSON values."""
-        return self._planner.describe(*self._place(request, self._stages))
+        plan, shards = self._planner.describe(*self._place(request, self._stages)), self._parts.shards
+        plan |= {"shards": shards} if shards else {}
+        return plan | (self._split.sizes(request.guided, bool(shards)) if self._split.num_gpus > 1 else {})
 
     def _prepare(self, request: Request | None, stages: Sequence[Stage]) -> Placement:
         names = [name for name in self._parts.names if any(name in stage.uses for stage in stages)]
@@ -280,7 +307,12 @@ class Pipeline:
     def _execution(
         self, request: Request, stages: Sequence[Stage], callback: Callback | None, latents: list[Tensor] | None = None
     ) -> Execution:
-        placement = self._prepare(request, stages)
+        team = self._split.team(request.guided, bool(self._parts.shards))
+        if team.everyone.size > 1:
+            check_agreement(team.everyone, request, {**self.describe(request), "shards": self._parts.shards})
+        placement, shortcut = self._prepare(request, stages), self._shortcut
+        if self._teacache and team.tokens.size > 1:
+            shortcut = functools.partial(TeaCache, self._teacache, ranks=team.tokens)
         log.info(f"attention: {self._attention} on {self._backend.kernel(self._case(request))}")
         return Execution(
             request,
@@ -290,10 +322,11 @@ class Pipeline:
             placement,
             self._plan,
             self._backend,
-            self._shortcut,
+            shortcut,
             self._validators,
             callback,
             latents,
+            team,
         )
 
     def _stream(
@@ -313,7 +346,7 @@ class Pipeline:
                 failure.file = file
                 raise
 
-        return Stream(frames(), settings, execution.timings)
+        return Stream(frames(), settings, execution.timings, execution.team.everyone.first)
 
     def denoise(self, prompt: str | Request, *, callback: Callback | None = None, **settings: Any) -> Tensor:
         """The latents of `generate`, without decoding them."""
@@ -354,6 +387,14 @@ class Pipeline:
         """The frames of `generate`, in chunks as they are decoded."""
         return self._stream(self._start(prompt, settings, callback))
 
+    def streams(self, videos: Sequence[Mapping[str, Any]], *, callback: Callback | None = None) -> Iterator[Stream]:
+        """A stream for each mapping of `generate`'s keywords. Replicas share them out, and the first rank gets all."""
+
+        def start(settings: Mapping[str, Any]) -> Stream:
+            return self.stream(**settings, callback=callback)
+
+        return map(start, videos) if self._split.dp_size == 1 else in_turns(videos, start, *self._split.replicas)
+
     def generate(self, prompt: str | Request, *, callback: Callback | None = None, **settings: Any) -> Video:
         """Make one video.
 
@@ -364,7 +405,7 @@ class Pipeline:
         latents: list[Tensor] = []
         stream = self._stream(self._start(prompt, settings, callback, latents))
         frames = np.concatenate(list(stream))
-        return Video(frames, torch.cat(latents, 2), stream.settings, stream.timings)
+        return Video(frames, torch.cat(latents, 2), stream.settings, stream.timings, stream.writes)
 
 
 def load(model: str | os.PathLike[str] | None = None, **options: Any) -> Pipeline:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,16 @@ from vcore.errors import VcoreError
 from vcore.parts import Files, Part
 from vcore.stage import NOISE, Run, Stage, State
 
-__all__ = ["Noise", "draw_noise", "guide", "make_scheduler", "scheduler_part", "scheduler_shift", "scheduler_step"]
+__all__ = [
+    "Noise",
+    "draw_noise",
+    "guide",
+    "guided",
+    "make_scheduler",
+    "scheduler_part",
+    "scheduler_shift",
+    "scheduler_step",
+]
 
 _CONFIG = "scheduler/scheduler_config.json"
 
@@ -42,6 +51,12 @@ class Noise(Stage):
 def guide(positive: Tensor, negative: Tensor, scale: float) -> Tensor:
     """Classifier-free guidance, in float32: it multiplies a small difference."""
     return negative.float() + scale * (positive.float() - negative.float())
+
+
+def guided(run: Run, predict: Callable[[bool], Tensor], scale: float) -> Tensor:
+    """The same from `predict(negative)`. With ranks to spare, the two branches run at once."""
+    positive, negative = run.team.branches.map(predict, (False, True))
+    return guide(positive, negative, scale)
 
 
 def scheduler_shift(checkpoint: Checkpoint) -> float | None:

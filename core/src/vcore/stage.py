@@ -18,6 +18,7 @@ from vcore.runtime import Runtime
 
 if TYPE_CHECKING:
     from vcore.model import Model
+    from vcore.parallel._split import Team
 
 __all__ = [
     "FRAMES",
@@ -94,6 +95,10 @@ class Run(Protocol):
     @property
     def generator(self) -> torch.Generator:
         """A CPU generator that starts from the request's seed."""
+
+    @property
+    def team(self) -> "Team":
+        """The ranks that make this video. Every stage runs on all of them."""
 
     def part(self, name: str) -> Any:
         """A loaded part that the stage lists in `uses`, until the stage ends or takes another DiT in place of this."""

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from pydantic import Field
 from torch import Tensor
 
 from vcore.errors import VcoreError, suggest
 from vcore.options import Options
+from vcore.parallel.groups import ALONE, Group
 
 __all__ = ["TeaCacheOptions"]
 
@@ -60,8 +62,10 @@ def choose_options(
     return TeaCacheOptions.parse({**values, **given}, "teacache")
 
 
-def relative_change(new: Tensor, old: Tensor) -> float:
-    return float((new.float() - old.float()).abs().mean() / old.float().abs().mean())
+def relative_change(new: Tensor, old: Tensor, ranks: Group = ALONE) -> float:
+    """Over all the ranks' tokens, so that they decide alike."""
+    change, size = ranks.add_up(torch.stack([(new.float() - old.float()).abs().sum(), old.float().abs().sum()]))
+    return float(change / size)
 
 
 @dataclass
@@ -86,8 +90,8 @@ class Schedule:
 class TeaCache:
     """A `vcore.attention.Shortcut`, for one request, CFG branch and expert."""
 
-    def __init__(self, options: TeaCacheOptions, steps: int) -> None:
-        self._schedule = Schedule(options, steps)
+    def __init__(self, options: TeaCacheOptions, steps: int, ranks: Group = ALONE) -> None:
+        self._schedule, self._ranks = Schedule(options, steps), ranks
         self._signal: Tensor | None = None
         self._passes = 0
 
@@ -95,7 +99,8 @@ class TeaCache:
         self, blocks: Callable[[Tensor], Tensor], x: Tensor, signals: Mapping[str, Tensor], step: int
     ) -> Tensor:
         previous, self._signal = self._signal, signals[self._schedule.options.signal]
-        if not self._schedule.must_run(step, None if previous is None else relative_change(self._signal, previous)):
+        change = None if previous is None else relative_change(self._signal, previous, self._ranks)
+        if not self._schedule.must_run(step, change):
             return x + self._residual
         self._passes += 1
         if self._passes == self._schedule.steps:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,18 +27,22 @@ class Video:
     latents: Tensor = field(repr=False)
     settings: Mapping[str, Any]
     timings: Mapping[str, float]
+    writes: bool = field(default=True, repr=False)
+    """False on all but the first of the ranks that made it, where `save` does nothing."""
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write an MP4, a GIF, or for one frame a PNG, according to the suffix."""
         settings = {**self.settings, "num_frames": len(self.frames)}
-        return write_video(Path(path), [self.frames], settings, overwrite)
+        return write_video(Path(path), [self.frames], settings, overwrite) if self.writes else user_path(path)
 
 
 class Stream:
     """An iterator over chunks of frames. The work happens as they are asked for, and `timings` fills meanwhile."""
 
-    def __init__(self, chunks: Iterator[Frames], settings: Mapping[str, Any], timings: Mapping[str, float]) -> None:
-        self._chunks, self.settings, self.timings = chunks, settings, timings
+    def __init__(
+        self, chunks: Iterator[Frames], settings: Mapping[str, Any], timings: Mapping[str, float], writes: bool = True
+    ) -> None:
+        self._chunks, self.settings, self.timings, self.writes = chunks, settings, timings, writes
         self._started = False
         self._latents_stem: Path | None = None
 
@@ -58,4 +63,7 @@ class Stream:
         if self._started:
             raise VcoreError("some frames of this stream have been taken already, so it cannot be saved whole")
         self._latents_stem = user_path(path).absolute().parent / Path(path).stem
-        return write_video(Path(path), self, self.settings, overwrite)
+        if self.writes:
+            return write_video(Path(path), self, self.settings, overwrite)
+        deque(self, maxlen=0)  # The first rank needs this one's share of the work.
+        return user_path(path)

@@ -10,6 +10,8 @@ from vcore._registry import registry
 from vcore.errors import VcoreError
 
 HELP_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
+running: list[str] = []
+"""The arguments of the command that runs, for its ranks to repeat."""
 
 
 def _usage() -> str:
@@ -69,13 +71,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
     # nohup ignores SIGHUP, and that must hold.
     previous = {n: signal.signal(n, _terminate) for n in endings if signal.getsignal(n) != signal.SIG_IGN}
+    running[:] = sys.argv[1:] if arguments is None else arguments
     try:
         with showing_log():
-            _dispatch(sys.argv[1:] if arguments is None else arguments)
+            _dispatch(running)
     except VcoreError as error:
         if os.environ.get("VCORE_TRACEBACK"):
             raise
-        say(f"error: {error}")
+        say(f"error: {error}", on_every_rank=True)
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -24,7 +24,6 @@ _ALIASES = {
     "lora_path": "lora",
     "model_path": "model",
     "output_path": "output",
-    "sp_size": "num_gpus",
 }
 # `attention: vsa` names a backend and `attention.sparsity: 0.8` sets its option; likewise for the model.
 _GROUPS = {"attention": "attention_options", "model": "model_options"}

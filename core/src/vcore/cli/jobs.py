@@ -1,5 +1,6 @@
 """What `vcore run` does: check every video that was asked for, load the model once, and make them."""
 
+import functools
 import json
 import os
 import time
@@ -11,16 +12,20 @@ from typing import Any, Literal
 
 import pydantic
 
+from vcore import parallel
 from vcore._loading import COMPILING_SECONDS, seconds_saved
 from vcore.cli import naming
 from vcore.cli.progress import showing_progress
 from vcore.cli.prompts import Row
+from vcore.cli.ranks import on_ranks
 from vcore.cli.setup import among, make_pipeline, prompt_rows, requests_of
 from vcore.cli.terminal import say, show
 from vcore.errors import VcoreError
 from vcore.files import user_path
 from vcore.media.write import SUFFIXES, check_output
 from vcore.options import Options
+from vcore.parallel._split import replicas_for
+from vcore.parallel.groups import Group
 from vcore.pipeline import Pipeline
 from vcore.request import Request
 
@@ -31,14 +36,9 @@ class RunOptions(Options):
     format: Literal["mp4", "gif", "png"] | None = None
     overwrite: bool = False
     dry_run: bool = False
-    num_gpus: int = 1
-
-    @pydantic.field_validator("num_gpus")
-    @classmethod
-    def _one(cls, value: int) -> int:
-        if value != 1:
-            raise ValueError("vcore runs on one GPU, so this must be 1")
-        return value
+    num_gpus: pydantic.PositiveInt | None = None
+    sp_size: pydantic.PositiveInt | None = None
+    tp_size: int | None = None
 
     def suffix(self, request: Request) -> str:
         return f".{self.format or ('png' if request.num_frames == 1 else 'mp4')}"
@@ -123,45 +123,84 @@ def _say_placement(memory: Mapping[str, Any]) -> None:
     say(f"placement: {words[kind]}; about {memory['estimate_gib']:g}{available} GiB")
 
 
-def _make(pipe: Pipeline, job: Job, overwrite: bool, timings: dict[str, float]) -> None:
-    started = time.perf_counter()
-    with _about(job.where), showing_progress("prompt") as callback:
-        stream = pipe.stream(**job.settings, callback=callback)
-        stream.save(job.path, overwrite=overwrite)
-    timings |= {**stream.timings, "write": time.perf_counter() - started - sum(stream.timings.values())}
-    plan, times = stream.settings, ", ".join(f"{name} {seconds:.1f} s" for name, seconds in timings.items())
-    kernel = f"{plan['attention']} attention on {plan['attention_kernel']}, {plan['kernels']} layers"
-    show(f"{times} | {kernel} | seed {plan['seed']} | {job.path}")
+def _say_split(memory: Mapping[str, Any], request: Request) -> None:
+    words = {
+        "dp_size": "make different videos",
+        "cfg_size": "take a CFG branch each" if request.guided else "repeat each other's work, as there is no guidance",
+        "sp_size": "share the tokens",
+    }
+    if found := [f"{memory[name]} {word}" for name, word in words.items() if memory.get(name, 1) > 1]:
+        say(f"ranks: {' x '.join(found)}" + ", and the DiT's weights" * ("shards" in memory))
 
 
-def run_jobs(values: Mapping[str, Any]) -> None:
+def _make(pipe: Pipeline, jobs: list[Job], overwrite: bool, timings: dict[str, float], replicas: int) -> None:
+    """As many videos at a time as there are replicas."""
+    started, lines = time.perf_counter(), []
+    with _about("; ".join(job.where for job in jobs)), showing_progress("prompt") as callback:
+        for job, stream in zip(jobs, pipe.streams([job.settings for job in jobs], callback=callback), strict=True):
+            started = time.perf_counter() - sum(stream.timings.values()) if replicas > 1 else started
+            stream.save(job.path, overwrite=overwrite)
+            timings |= {**stream.timings, "write": time.perf_counter() - started - sum(stream.timings.values())}
+            if stream.writes:
+                plan, times = stream.settings, ", ".join(f"{name} {seconds:.1f} s" for name, seconds in timings.items())
+                kernel = f"{plan['attention']} attention on {plan['attention_kernel']}, {plan['kernels']} layers"
+                lines.append(f"{times} | {kernel} | seed {plan['seed']} | {job.path}")
+            timings = {}
+    for line in lines:
+        show(line)
+
+
+def _run(values: Mapping[str, Any], options: RunOptions, ranks: int, world: Group) -> None:
     started = time.perf_counter()
-    options = RunOptions.parse(among(values, RunOptions.model_fields), "vcore run")
-    pipe, settings = make_pipeline(values, RunOptions.model_fields)
-    if options.prompts:
-        jobs = _row_jobs(pipe, prompt_rows(options.prompts, pipe, settings), settings, options)
-    else:
-        jobs = [_one_job(pipe, settings, options)]
+    pipe, settings = make_pipeline(values, RunOptions.model_fields, num_gpus=1)
+
+    def plan() -> list[Job]:
+        if options.prompts:
+            return _row_jobs(pipe, prompt_rows(options.prompts, pipe, settings), settings, options)
+        return [_one_job(pipe, settings, options)]
+
+    jobs = world.by_first(plan)
+    waiting, sp_size = [job for job in jobs if not job.finished], options.sp_size
     # Decided by the work alone and not by what is cached, so that a command always makes the same video.
     brief = sum(job.seconds_saved for job in jobs) < COMPILING_SECONDS
-    if brief and pipe.runtime.device.type == "cuda" and values.get("kernels") in (None, "auto"):
-        pipe, _ = make_pipeline({**values, "kernels": "torch"}, RunOptions.model_fields)
+    unfused = brief and pipe.runtime.device.type == "cuda" and values.get("kernels") in (None, "auto")
+    # Each replica needs the whole model, so there are none if it would not fit a card.
+    whole = ranks == 1 or sp_size or not pipe._needs_shards(ranks)
+    replicas = replicas_for(len(waiting), max(ranks // (sp_size or 1), 1)) if whole else 1
+    if unfused or ranks > 1 or sp_size:
+        fixed = {
+            "num_gpus": ranks,
+            "sp_size": sp_size,
+            "dp_size": replicas,
+            **({"kernels": "torch"} if unfused else {}),
+        }
+        pipe, _ = make_pipeline(values, RunOptions.model_fields, **fixed)
     if pipe.checkpoint.notice:
         say(pipe.checkpoint.notice)
     if options.dry_run:
         return _print_plan(pipe, jobs)
 
-    waiting = [job for job in jobs if not job.finished]
     if len(waiting) < len(jobs):
         say(f"skipping {len(jobs) - len(waiting)} of {len(jobs)} rows, which are finished")
     if waiting:
         # The largest video is the one that a cap would refuse, and that should come before any work.
         pipe.memory(pipe.request(**max(waiting, key=lambda job: job.pixels).settings))
-        _say_placement(pipe.memory(first := pipe.request(**waiting[0].settings)))
+        _say_split(memory := pipe.memory(first := pipe.request(**waiting[0].settings)), first)
+        _say_placement(memory)
         if pipe.checkpoint.hub_id:
             pipe.check_files()  # Outside the progress display, since a download draws its own.
         with showing_progress("load"):
             pipe.load_weights(first)
-    for job in waiting:
-        _make(pipe, job, options.overwrite, {"load": time.perf_counter() - started} if job is waiting[0] else {})
+    for at in range(0, len(waiting), replicas):
+        timings = {} if at else {"load": time.perf_counter() - started}
+        _make(pipe, waiting[at : at + replicas], options.overwrite, timings, replicas)
     return None
+
+
+def run_jobs(values: Mapping[str, Any]) -> None:
+    options = RunOptions.parse(among(values, RunOptions.model_fields), "vcore run")
+    # As in FastVideo, --sp-size alone asks for that many ranks.
+    asked = options.num_gpus or (options.sp_size if parallel.world_size() == 1 else None)
+    ranks = asked or parallel.world_size()
+    work = functools.partial(_run, values, options, ranks)
+    on_ranks(work, None if options.dry_run else asked, values.get("device"), options.tp_size)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import rich.console
 import rich.progress
 
+from vcore import parallel
 from vcore.cli.terminal import say
 from vcore.stage import Progress
 
@@ -16,7 +17,7 @@ _SECONDS_BETWEEN_LINES = 10
 @contextmanager
 def showing_progress(title: str) -> Iterator[Callable[[Progress], None]]:
     """Shows `title` until a stage reports, and yields the callback for those reports."""
-    console = rich.console.Console(stderr=True)
+    console = rich.console.Console(stderr=True, quiet=bool(parallel.rank()))
     columns = (
         rich.progress.TextColumn("{task.description:<8}", markup=False),
         rich.progress.BarColumn(),

@@ -42,14 +42,16 @@ def run(
     transformer: Annotated[str | None, flag(metavar="FILE", help="One safetensors file for the DiT's weights.")] = None,
     transformer_2: Annotated[str | None, flag(metavar="FILE", help="The same for a second expert.")] = None,
     max_memory: Flags.MaxMemory = None,
-    placement: Annotated[str | None, flag(help="auto, resident, turns or streamed.")] = None,
+    placement: Annotated[str | None, flag(help="auto, resident, turns, streamed or sharded.")] = None,
     stages: Annotated[list[str] | None, flag("--stage", metavar="NAME", help="Add a plugin's stage.")] = None,
     device: Flags.Device = None,
     dtype: Flags.Dtype = None,
     kernels: Annotated[str | None, flag(help="auto, triton (fused layers) or torch.")] = None,
     quantize: Annotated[str | None, flag(metavar="fp8", help="FP8 linear layers; lossy.")] = None,
     teacache: Annotated[bool | None, flag("--teacache", help="Skip steps that change little; lossy.")] = None,
-    num_gpus: Annotated[int | None, flag("--num-gpus", "--sp-size", help="Only 1 is supported.")] = None,
+    num_gpus: Flags.NumGpus = None,
+    sp_size: Flags.SpSize = None,
+    tp_size: Flags.TpSize = None,
     preset: Flags.Preset = None,
     assignments: Annotated[
         list[str] | None, flag("--set", metavar="NAME=VALUE", help="Any setting, such as model.vae_dtype=float32.")

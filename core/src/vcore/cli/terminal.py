@@ -7,11 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
+from vcore import parallel
+
 _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-def say(message: str, file: TextIO | None = None) -> None:
+def say(message: str, file: TextIO | None = None, on_every_rank: bool = False) -> None:
     """Write to stderr by default, spelling out control characters and whatever the terminal cannot encode."""
+    if parallel.rank() and not on_every_rank:
+        return
     file = file or sys.stderr
     message = _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], message)
     encoding = getattr(file, "encoding", None) or "utf-8"

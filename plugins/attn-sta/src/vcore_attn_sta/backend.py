@@ -68,6 +68,7 @@ class STAPlan(Plan):
 class STA(AttentionBackend):
     options_type = STAOptions
     options: STAOptions
+    reads_hidden = False
 
     def __init__(self, options: Options | None = None) -> None:
         super().__init__(options)

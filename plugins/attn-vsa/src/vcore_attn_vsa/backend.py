@@ -40,6 +40,7 @@ class Gate(nn.Module):
 class VSA(AttentionBackend):
     options_type = VSAOptions
     options: VSAOptions
+    reads_hidden = False
     without_weights = "this checkpoint was not trained for VSA: its gates are taken as zero, and quality will suffer"
 
     def unsupported(self, case: Case) -> str | None:
@@ -59,9 +60,12 @@ class VSA(AttentionBackend):
         x = torch.zeros(1, 64, heads, head_dim, device=device, dtype=dtype)
         attend_in_tile_order(x, x, x, x, tile_video(TILE, TILE, device), 1, None, self.options.kernel)
 
+    def per_token(self, hidden: Tensor, weights: nn.Module) -> Tensor:
+        return weights(hidden)
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
-        tiling, options, gate = cast(VSAPlan, call.plan).tiling, self.options, None
-        if call.weights is not None:
-            gate = call.weights(call.hidden).unflatten(-1, (-1, q.shape[-1])).narrow(2, call.head_offset, q.shape[2])
+        tiling, options, gate = cast(VSAPlan, call.plan).tiling, self.options, call.per_token
+        if gate is None and call.weights is not None:
+            raise ValueError("VSA's gates need the block's input, which this model does not pass")
         kept = tiles_kept(tiling, options.sparsity, options.budget)
         return attend_in_tile_order(q, k, v, gate, tiling, kept, None, options.kernel, with_coarse=gate is not None)

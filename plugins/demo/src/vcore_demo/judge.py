@@ -30,10 +30,12 @@ def judge(frames: Tensor | NDArray[np.uint8]) -> dict[str, str | None]:
     if clip.shape[1:] != (HEIGHT, WIDTH, 3):
         raise VcoreError(f"the judge reads clips of [frames, {HEIGHT}, {WIDTH}, 3], not {list(clip.shape)}")
     backdrops = {place: _backdrop(place, clip.device) for place in PLACES | NEW_PLACES}
-    errors = {place: (clip - backdrop).abs().sum(-1).median().item() for place, backdrop in backdrops.items()}
-    place = min(errors, key=errors.__getitem__)
-    if errors[place] > 0.15:
+    errors = {place: (clip - backdrop).abs().sum(-1) for place, backdrop in backdrops.items()}
+    # The median ignores the object. Places that share their ground differ only in the mean.
+    near = {place: error.mean().item() for place, error in errors.items() if error.median() <= 0.15}
+    if not near:
         return {"colour": None, "motion": None, "place": None}
+    place = min(near, key=near.__getitem__)
     # A shadow keeps the backdrop's hue and the object does not.
     hue = F.normalize(clip, dim=-1)
     spread = clip.amax(-1) - clip.amin(-1)

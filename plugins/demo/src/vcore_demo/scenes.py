@@ -21,8 +21,9 @@ PALETTES = {
     "desert": ((0.80, 0.64, 0.44), (0.98, 0.84, 0.68), (0.80, 0.60, 0.56)),
     "snow": ((0.92, 0.94, 0.97), (0.84, 0.87, 0.91), (0.58, 0.64, 0.74)),
     "night": ((0.14, 0.15, 0.21), (0.20, 0.20, 0.33), (0.03, 0.03, 0.10)),
-    "moon": ((0.58, 0.57, 0.55), (0.34, 0.33, 0.33), (0.02, 0.02, 0.02)),
 }
+# The demo's VAE paints only colours that it has seen, so a new place is a new pairing of ground and sky.
+PALETTES["moon"] = (PALETTES["snow"][0], *PALETTES["night"][1:])
 EYE, PITCH, LIGHT = (0.0, 2.0, -5.0), -0.20, (-0.45, 0.75, -0.48)
 # A cube is where three slabs meet and a diamond four; the cube repeats one.
 SLABS = {

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from vcore.checkpoint import Checkpoint
 from vcore.configs import build_from
+from vcore.decoding import ALONE, Share
 from vcore.request import Request
 from vcore_hunyuan.config import VAEConfig
 
@@ -18,7 +19,7 @@ WINDOW, STRIDE, SHARED, TILE = 5, 3, 4, 256
 class HunyuanDecoder(nn.Module):
     """Implements `vcore.decoding.Decoder`."""
 
-    tileable = True
+    tileable = shareable = True
 
     def __init__(self, checkpoint: Checkpoint, config: VAEConfig, tiling: bool) -> None:
         from diffusers import AutoencoderKLHunyuanVideo
@@ -33,15 +34,16 @@ class HunyuanDecoder(nn.Module):
             pixels = self.vae.decode((latents / self.config.scaling_factor).to(self.vae.dtype)).sample
         return pixels[0].permute(1, 2, 3, 0)
 
-    def decode(self, latents: Tensor, cache: dict[Any, Any]) -> Iterator[Tensor]:
+    def decode(self, latents: Tensor, cache: dict[Any, Any], share: Share = ALONE) -> Iterator[Tensor]:
         # A window's first latent frame decodes to one frame, which the window before has already made.
         continued = "last" in cache
         latents = torch.cat([cache["last"], latents], 2) if continued else latents
         cache["last"] = latents[:, :, -1:]
         starts, tail = range(0, max(latents.shape[2] - 1, 1), STRIDE), None
         fade = torch.arange(SHARED, device=latents.device).view(-1, 1, 1, 1) / SHARED
-        for start in starts:
-            frames = self._window(latents[:, :, start : start + WINDOW])[int(continued or start > 0) :]
+        windows = share.map(lambda start: self._window(latents[:, :, start : start + WINDOW]), starts)
+        for start, window in zip(starts, windows, strict=True):
+            frames = window[int(continued or start > 0) :]
             if tail is not None:
                 frames[:SHARED] = tail.float().lerp(frames[:SHARED].float(), fade)
             tail = frames[-SHARED:]

@@ -13,7 +13,7 @@ from vcore.checkpoint import Checkpoint
 from vcore.errors import VcoreError
 from vcore.few_steps import take_few_steps
 from vcore.parts import Files, Part
-from vcore.sampling import Noise, guide, make_scheduler, scheduler_step
+from vcore.sampling import Noise, guided, make_scheduler, scheduler_step
 from vcore.stage import LATENTS, NOISE, Run, Stage, State
 from vcore_hunyuan.conditioning import TEXT, Prompt
 from vcore_hunyuan.request import HunyuanRequest
@@ -77,8 +77,9 @@ class Denoise(Stage):
         negative = _predictor(run, prompts.negative, True) if prompts.negative else None
 
         def velocity(latents: Tensor, timestep: float, step: int) -> Tensor:
-            wanted = positive(latents, timestep, step)
-            return guide(wanted, negative(latents, timestep, step), request.true_cfg_scale) if negative else wanted
+            if negative is None:
+                return positive(latents, timestep, step)
+            return guided(run, lambda n: (negative if n else positive)(latents, timestep, step), request.true_cfg_scale)
 
         def scheduled(latents: Tensor) -> Iterator[Tensor]:
             schedule = run.part("scheduler")(request.num_inference_steps, request.flow_shift)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vcore.decoding import ALONE, Share
 from vcore.errors import VcoreError
 from vcore_stepvideo.config import CHUNK_LATENTS, VAEConfig
 from vcore_stepvideo.vae_layers import CausalConv, FrameConv, GroupNorm, History, Middle, exact_convolutions, res_blocks
@@ -57,6 +58,8 @@ class Level(nn.Module):
 class StepVideoDecoder(nn.Module):
     """Its norms and attention span whole frames, so it cannot work in tiles."""
 
+    shareable = True
+
     def __init__(self, config: VAEConfig) -> None:
         super().__init__()
         widths, groups = config.block_out_channels, config.norm_num_groups
@@ -82,16 +85,19 @@ class StepVideoDecoder(nn.Module):
             runs.append(self.conv_out(run, history, self.norm_out))
         return torch.cat(runs)[3:].float()
 
-    def decode(self, latents: Tensor, cache: dict[Any, Any]) -> Iterator[Tensor]:
+    def decode(self, latents: Tensor, cache: dict[Any, Any], share: Share = ALONE) -> Iterator[Tensor]:
         """See `vcore.decoding.Decoder`. A chunk's last frame waits for the next chunk, since the two are blended."""
         if self in cache:
             raise VcoreError("Step-Video's decoder blends the frames at each seam, so it needs all latents at once")
         cache[self] = True
         chunks = latents[0].movedim(0, -1).to(self.conv_in.conv.weight.dtype).split(CHUNK_LATENTS)
         held = None
-        for done, chunk in enumerate(chunks, 1):
+
+        def exactly(chunk: Tensor) -> Tensor:
             with exact_convolutions():
-                pixels = self._chunk(chunk)
+                return self._chunk(chunk)
+
+        for done, pixels in enumerate(share.map(exactly, chunks), 1):
             if held is not None:
                 pixels[:1].lerp_(held, 0.4)
                 pixels = torch.cat([held.lerp(pixels[:1], 0.4), pixels])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vcore.few_steps import take_few_steps
-from vcore.sampling import Noise, draw_noise, guide
+from vcore.sampling import Noise, draw_noise, guided
 from vcore.stage import LATENTS, NOISE, Run, Stage, State
 from vcore_stepvideo.conditioning import TEXT
 from vcore_stepvideo.encoders import Text
@@ -66,8 +66,9 @@ class Denoise(Stage):
         negative = None if prompts.negative is None else _branch(run, prompts.negative, True)
 
         def velocity(latents: Tensor, time: float, step: int) -> Tensor:
-            wanted = positive(latents, time, step)
-            return wanted if negative is None else guide(wanted, negative(latents, time, step), request.guidance_scale)
+            if negative is None:
+                return positive(latents, time, step)
+            return guided(run, lambda n: (negative if n else positive)(latents, time, step), request.guidance_scale)
 
         def towards_noise(latents: Tensor, timestep: float, step: int) -> Tensor:
             level = timestep / 1000

@@ -53,6 +53,8 @@ class Batches:
     def __init__(self, job: "Job", empty: Row | None, negative: Row | None) -> None:
         self._job, self._empty, self._negative, self._device = job, empty, negative, job.runtime.device
         self._order = Order(job.shapes, job.config.batch_size, job.config.seed)
+        self._share = job.config.batch_size // job.ranks.samples.size
+        self._first = self._share * job.ranks.samples.rank
         self._cache: dict[int, Row] = {}
         self._cached_bytes = 0
 
@@ -70,7 +72,7 @@ class Batches:
         return row
 
     def _read(self, step: int) -> tuple[tuple[int, ...], list[Row]]:
-        indices = self._order.rows(step)
+        indices = self._order.rows(step)[self._first :][: self._share]
         with self._job.runtime.current():
             return self._job.shapes[indices[0]], [self._row(index) for index in indices]
 
@@ -95,8 +97,8 @@ class Batches:
         )
 
     def of(self, steps: range) -> Generator[list[Batch], None, None]:
-        """For each step, the parts of its batch."""
-        share, most = self._job.config.batch_size, self._job.config.micro_batch_size
+        """For each step, this rank's parts of its batch."""
+        share, most = self._share, self._job.config.micro_batch_size
         size = max(size for size in range(1, (most or share) + 1) if share % size == 0)
         with ThreadPoolExecutor(1) as pool:
             ahead: deque[Future[tuple[tuple[int, ...], list[Row]]]]
@@ -105,4 +107,6 @@ class Batches:
                 if step + _STEPS_AHEAD in steps:
                     ahead.append(pool.submit(self._read, step + _STEPS_AHEAD))
                 shape, rows = ahead.popleft().result()
-                yield [self._batch(step, shape, rows[at : at + size], at) for at in range(0, len(rows), size)]
+                yield [
+                    self._batch(step, shape, rows[at : at + size], self._first + at) for at in range(0, len(rows), size)
+                ]

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,31 +18,32 @@ log = logging.getLogger("vcore")
 
 
 @contextmanager
-def _beside_training(what: str) -> Iterator[None]:
+def _beside_training(what: str, may_fail: bool = True) -> Iterator[None]:
     """Failing to make a video is no reason to lose a run."""
     torch.cuda.empty_cache()
     try:
         yield
     except (OutOfMemory, CheckFailed) as error:
+        if not may_fail:
+            raise
         log.warning(f"{what} failed, and training goes on: {error}")
     finally:
         gc.collect()
         torch.cuda.empty_cache()
 
 
-def _pipeline(job: Job, folder: Path) -> Pipeline:
-    options = {name: value for name, value in job.config.model_options.items() if name != "sampler"}
-    return Pipeline(folder, device=job.runtime.device, dtype=job.runtime.dtype, model_options=options)
-
-
 def validate(job: Job, export: Path, step: int) -> None:
-    """From an export, as `vcore run` would make them, in whatever memory training leaves free."""
-    with _beside_training("validation"):
-        pipe = _pipeline(job, export)
-        for number, settings in enumerate(job.validation):
-            path = job.output.validation / f"step-{step:06d}" / f"{number:03d}.mp4"
-            pipe.stream(**settings).save(path, overwrite=True)
-        del pipe
+    """From an export, as `vcore run` would make them on these ranks, in whatever memory training leaves free."""
+    options = {name: value for name, value in job.config.model_options.items() if name != "sampler"}
+    replicas = math.gcd(job.sizes.samples, len(job.validation))
+    # One rank of several cannot give up by itself.
+    with _beside_training("validation", may_fail=job.world.size == 1):
+        pipe = Pipeline(
+            export, device=job.runtime.device, dtype=job.runtime.dtype, model_options=options, dp_size=replicas
+        )
+        for number, stream in enumerate(pipe.streams(job.validation)):
+            stream.save(job.output.validation / f"step-{step:06d}" / f"{number:03d}.mp4", overwrite=True)
+        del pipe, stream
 
 
 def preview(job: Job, latents: Mapping[str, Tensor], step: int) -> None:

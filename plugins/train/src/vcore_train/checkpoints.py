@@ -10,6 +10,7 @@ import secrets
 import shutil
 import warnings
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -22,6 +23,7 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 
 from vcore.errors import VcoreError, listing
 from vcore.files import atomic_folder, read_json
+from vcore.parallel.groups import Group
 
 log = logging.getLogger("vcore")
 
@@ -106,23 +108,34 @@ def check_resumable(path: Path, run: Mapping[str, Any]) -> int:
     return int(record["step"])
 
 
-def save(folder: Path, step: int, tensors: Mapping[str, Tensor], run: Mapping[str, Any], keep: int) -> Path:
-    """Older checkpoints go only once this one is whole."""
+def save(
+    folder: Path, step: int, tensors: Mapping[str, Tensor], run: Mapping[str, Any], keep: int, world: Group
+) -> Path:
+    """Each rank writes its own shards. Older checkpoints go only once this one is whole."""
     path = folder / f"step-{step:06d}"
-    with atomic_folder(path, overwrite=True) as partial, warnings.catch_warnings(action="ignore", category=UserWarning):
+    with ExitStack() as stack, warnings.catch_warnings(action="ignore", category=UserWarning):
+        partial = world.by_first(lambda: stack.enter_context(atomic_folder(path, overwrite=True)))
+        if not all(world.collect(partial.is_dir())):
+            raise VcoreError(f"{folder} must be on a file system that all the machines share")
         try:
-            state_dict_saver.save(dict(tensors), storage_writer=FileSystemWriter(partial), no_dist=True)
+            state_dict_saver.save(dict(tensors), storage_writer=FileSystemWriter(partial), no_dist=world.size == 1)
         except CheckpointException as error:
-            raise next(iter(error.failures.values()))[0] from None
-        (partial / RECORD).write_text(json.dumps({"version": VERSION, "step": step, "run": run}, indent=2))
-    earlier = saved_in(folder)
-    for old in earlier[: earlier.index(path) + 1][:-keep]:
-        # Renamed first, so that a kill leaves no half of it under a checkpoint's name.
-        shutil.rmtree(old.rename(old.with_name(f".vcore-{secrets.token_hex(6)}.old")), ignore_errors=True)
+            raise VcoreError(f"cannot write {path}: {next(iter(error.failures.values()))[0]}") from None
+        if world.first:
+            (partial / RECORD).write_text(json.dumps({"version": VERSION, "step": step, "run": run}, indent=2))
+
+    def rotate() -> None:
+        earlier = saved_in(folder)
+        for old in earlier[: earlier.index(path) + 1][:-keep]:
+            # Renamed first, so that a kill leaves no half of it under a checkpoint's name.
+            shutil.rmtree(old.rename(old.with_name(f".vcore-{secrets.token_hex(6)}.old")), ignore_errors=True)
+
+    world.by_first(rotate)
     return path
 
 
 def load(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Each rank reads what its own shards need, however many ranks wrote them."""
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning), torch.no_grad():
             state_dict_loader.load(dict(tensors), storage_reader=_Reader(os.fspath(path)), no_dist=True)

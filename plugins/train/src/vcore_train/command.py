@@ -1,11 +1,15 @@
 """The arguments of `vcore train`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vcore.commands import flag, show
+from vcore import parallel
+from vcore.commands import Flags, flag, on_ranks, show
+
+if TYPE_CHECKING:
+    from vcore.parallel.groups import Group
 
 
 def train(
@@ -14,6 +18,9 @@ def train(
         list[str] | None, typer.Argument(metavar="NAME=VALUE", help="Such as optimizer.lr=1e-4.", show_default=False)
     ] = None,
     device: Annotated[str | None, flag("--device", help="cpu, cuda or cuda:N.")] = None,
+    num_gpus: Flags.NumGpus = None,
+    sp_size: Flags.SpSize = None,
+    tp_size: Flags.TpSize = None,
     overwrite: Annotated[bool, flag("--overwrite", help="Replace an earlier run in the output folder.")] = False,
     dry_run: Annotated[bool, flag("--dry-run", help="Check the config, model and data, and load nothing.")] = False,
 ) -> None:
@@ -23,11 +30,22 @@ def train(
     """
     from vcore_train.config_file import load_config
 
-    flags = [*([f"device={device}"] if device else []), *(["overwrite=true"] if overwrite else [])]
-    resolved = load_config(config, [*(overrides or ()), *flags])
+    flags = {
+        "device": device,
+        "num_gpus": num_gpus,
+        "sp_size": sp_size,
+        "tp_size": tp_size,
+        "overwrite": overwrite or None,
+    }
+    given = [f"{name}={value}" for name, value in flags.items() if value is not None]
+    resolved = load_config(config, [*(overrides or ()), *given])
+    ranks = resolved.num_gpus or (resolved.sp_size if parallel.world_size() == 1 else None)
 
-    from vcore_train.job import Job
-    from vcore_train.trainer import run
+    def work(world: "Group") -> None:
+        from vcore_train.job import Job
+        from vcore_train.trainer import run
 
-    job = Job(resolved)
-    show(job.summary() if dry_run else str(run(job)))
+        job = Job(resolved, world, ranks)
+        show(job.summary() if dry_run else str(run(job)))
+
+    on_ranks(work, None if dry_run else ranks, resolved.device, resolved.tp_size)

@@ -131,6 +131,10 @@ class Config(Options):
 
     device: str | None = None
     dtype: Literal["bfloat16", "float32"] | None = None
+    num_gpus: PositiveInt | None = None
+    sp_size: PositiveInt | None = None
+    shard_size: PositiveInt | None = None
+    tp_size: int | None = None
     compile: bool | None = None
     activation_checkpointing: Literal["none", "selective", "full", "offload"] = "selective"
 

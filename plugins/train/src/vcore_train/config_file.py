@@ -90,6 +90,6 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
 
 
 def save_config(config: Config, path: Path) -> None:
-    values = {"version": VERSION, **config.model_dump(mode="json", exclude={"resume", "overwrite"})}
+    values = {"version": VERSION, **config.model_dump(mode="json", exclude={"resume", "overwrite", "num_gpus"})}
     with atomic_write(path, overwrite=True) as partial:
         partial.write_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), encoding="utf-8")

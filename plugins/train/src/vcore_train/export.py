@@ -1,8 +1,10 @@
 """Writes a trained network as a checkpoint in diffusers' layout."""
 
+import functools
 import json
 import os
 import shutil
+from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,12 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vcore import parallel
 from vcore.checkpoint import Checkpoint
 from vcore.files import atomic_folder
 from vcore.namemap import Piece
 from vcore.runtime import Runtime
 from vcore.weights import read_tensor, write_tensors
 from vcore_train.network import DiTNetwork
+from vcore_train.ranks import whole
 
 SHARD_BYTES = 5 << 30
 WEIGHTS, LORA = "diffusion_pytorch_model", "pytorch_lora_weights.safetensors"
@@ -46,15 +50,19 @@ def _share(source: Path, target: Path, temporary: bool) -> None:
 def _stored_tensors(
     network: DiTNetwork, trained: Mapping[str, Tensor], runtime: Runtime
 ) -> Iterator[tuple[str, Tensor]]:
-    """Under the checkpoint's names, on the host."""
+    """Under the checkpoint's names, on the host. The ranks gather one parameter at a time."""
     part, parameters = network.part, dict(network.dit.named_parameters())
     groups: dict[str, list[Piece]] = {}
     for piece in sorted(part.names.pieces(parameters), key=lambda piece: piece.stored_row):
         groups.setdefault(piece.stored, []).append(piece)
 
+    @functools.lru_cache(maxsize=1)
+    def gathered(name: str) -> Tensor:
+        weight = network.weight(name, whole(trained.get(name, parameters[name])), trained)
+        return weight.to(part.dtype_of(name, runtime))
+
     def rows(piece: Piece) -> Tensor:
-        weight = network.weight(piece.ours, trained.get(piece.ours, parameters[piece.ours]), trained)
-        return weight[piece.our_row :][: piece.rows].to("cpu", part.dtype_of(piece.ours, runtime))
+        return gathered(piece.ours)[piece.our_row :][: piece.rows].to("cpu")
 
     for name, pieces in groups.items():
         yield name, torch.cat([rows(piece) for piece in pieces])
@@ -98,6 +106,9 @@ def write_export(
     temporary: bool = False,
 ) -> None:
     """`runtime` gives the precision. A LoRA is merged into the DiT, and also written on its own."""
+    if parallel.rank():
+        deque(_stored_tensors(network, trained, runtime), maxlen=0)
+        return
     with atomic_folder(path, True, own_names(files)) as partial:
         for file in files:
             _share(network.role.pipe.checkpoint.folder / file, partial / file, temporary)

@@ -1,5 +1,7 @@
 """Everything about a run that can be settled and checked before any weights load."""
 
+import dataclasses
+import functools
 import json
 from collections import Counter
 from collections.abc import Sequence
@@ -7,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vcore.errors import CheckFailed, VcoreError, suggest
+from vcore.parallel.groups import ALONE, Group
 from vcore.request import Request
 from vcore.training import Task, make_method
 from vcore_train import checkpoints, export, logs
@@ -15,6 +18,7 @@ from vcore_train.data.dataset import Dataset
 from vcore_train.data.validation import validation_requests
 from vcore_train.encoders import built_parts
 from vcore_train.output import Output
+from vcore_train.ranks import Ranks, Sizes
 from vcore_train.roles import Player
 
 _SIZE = {"height", "width", "num_frames"}
@@ -23,8 +27,10 @@ _SIZE = {"height", "width", "num_frames"}
 class Job:
     """`lead` plays the exported role. `shapes` holds the shape of each row's latents in training."""
 
-    def __init__(self, config: Config) -> None:
-        self.config, self.output = config, Output(config)
+    def __init__(self, config: Config, world: Group = ALONE, ranks: int | None = None) -> None:
+        """`ranks` is how many the plan is for, if they have not been started."""
+        self.config, self.output, self.world = config, Output(config), world
+        self.sizes = Sizes.choose(config, ranks or world.size)
         self.method = make_method(config.method, config.method_options)
         roles = self.method.roles()
         for name in config.roles.keys() - roles.keys():
@@ -43,13 +49,21 @@ class Job:
         self.defaults = self._defaults()
         self.validation = self._validation()
         for player in self.players.values():
-            player.check_shapes(set(self.shapes))
+            player.check_shapes(set(self.shapes), self.sizes.tokens)
             player.check_files()
             if player.pipe.checkpoint.folder != self.pipe.checkpoint.folder:
                 Dataset(config.data, player.model, self.runtime)  # Its encoders must be those of the data too.
         self.files = self._base_files()
         folders = [player.pipe.checkpoint.folder for player in self.players.values()]
-        self.output.check([*folders, *config.data], export.own_names(self.files))
+        world.by_first(lambda: self.output.check([*folders, *config.data], export.own_names(self.files)))
+
+    @functools.cached_property
+    def ranks(self) -> Ranks:
+        if any(identity != self.identity for identity in self.world.collect(self.identity)):
+            raise VcoreError("the ranks do not all see the same config, model and data")
+        return Ranks(
+            self.world, self.sizes, self.runtime.device.type, self.world.size > 1 or bool(self.config.shard_size)
+        )
 
     def _shapes(self) -> Sequence[tuple[int, ...]]:
         config, model, stored = self.config, self.pipe.model, self.dataset.shapes
@@ -102,7 +116,7 @@ class Job:
         attention = {"attention": self.lead.attention, "attention_options": options}
         return {"version": 1, **settings, **sampler, **attention, **self._sampling}
 
-    @property
+    @functools.cached_property
     def identity(self) -> dict[str, Any]:
         """What a run must share with the one whose checkpoint it resumes."""
         config = self.config
@@ -127,4 +141,5 @@ class Job:
         }
         buckets = {" x ".join(map(str, shape)): count for shape, count in Counter(self.shapes).most_common()}
         found = {"first_step": self.first_step(), "roles": roles, "rows_by_latent_shape": buckets}
+        found["ranks"] = dataclasses.asdict(self.sizes)
         return json.dumps({"config": self.config.model_dump(mode="json"), **found}, indent=2)

@@ -10,6 +10,7 @@ from typing import Any
 import rich.console
 import rich.progress
 
+from vcore import parallel
 from vcore.commands import say
 from vcore.errors import VcoreError
 from vcore.files import atomic_write
@@ -96,6 +97,9 @@ def _wandb(config: Config) -> Iterator[Record]:
 
 @contextmanager
 def logging_to(config: Config, output: Output, first_step: int) -> Iterator[Record]:
+    if parallel.rank():
+        yield lambda step, figures: None
+        return
     sinks = [_file(output, first_step), _terminal(config.steps, first_step)]
     sinks += [_tensorboard(output, first_step)] if config.tensorboard else []
     sinks += [_wandb(config)] if config.wandb_project else []

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from vcore.attention import Attention, Plan, SelfAttention
 from vcore.errors import VcoreError
 from vcore.layers import fuse
+from vcore.parallel import sharding
 from vcore.parts import DiT
 from vcore.runtime import Runtime, triton_obstacle
 from vcore.trainable import Row
 from vcore_train import blocks
 from vcore_train.adapter import Adapter
+from vcore_train.seeds import generator_for
 
 if TYPE_CHECKING:
     from vcore_train.job import Job
@@ -52,22 +54,29 @@ class DiTNetwork:
 
     def _load(self) -> dict[str, nn.Parameter]:
         """A backend's own weights are trained in full beside a LoRA, and start afresh if the checkpoint has none."""
-        role, runtime = self.role, self._job.runtime
-        layers = {name: layer for name, layer in self.dit.named_modules() if isinstance(layer, SelfAttention)}
-        full = role.trainable and not self.adapter
-        self.part.load(role.pipe.checkpoint, Runtime(runtime.device, torch.float32) if full else runtime)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self._job.config.seed)
-            for layer in layers.values():
-                if layer.weights is None and role.trainable:
-                    layer.weights = self.backend.layer_weights(layer.heads, layer.head_dim)
-                if role.trainable:
-                    layer.to(runtime.device, torch.float32)
-        owners = {"": self.dit} if full else layers if role.trainable else {}
-        trained = {name: p for prefix, owner in owners.items() for name, p in owner.named_parameters(prefix)}
-        for name, parameter in self.dit.named_parameters():
-            parameter.requires_grad_(name in trained)
-            self._dtypes.setdefault(name, runtime.dtype)
+        role, runtime, mesh = self.role, self._job.runtime, self._job.ranks.mesh
+        full, prefixes = role.trainable and not self.adapter, {x: name for name, x in self.dit.named_modules()}
+
+        def finish(block: nn.Module) -> None:
+            block.requires_grad_(full)
+            for layer in (x for x in block.modules() if isinstance(x, SelfAttention) and role.trainable):
+                if layer.weights is None:
+                    with torch.random.fork_rng(devices=[]):
+                        torch.set_rng_state(generator_for(self._job.config.seed, "backend", layer.layer).get_state())
+                        layer.weights = self.backend.layer_weights(layer.heads, layer.head_dim)
+                layer.to(runtime.device, torch.float32).requires_grad_()
+            own = dict(block.named_parameters(prefixes[block]))
+            usual = [p for name, p in own.items() if self._dtypes.setdefault(name, runtime.dtype) == runtime.dtype]
+            if mesh:  # FSDP takes parameters of one kind. The others are small, and stay on every rank.
+                sharding.shard(block, [p for p in usual if p.requires_grad == full], mesh, runtime.dtype)
+
+        stored_as = Runtime(runtime.device, torch.float32) if full else runtime
+        sharding.load_by_block(self.part, role.pipe.checkpoint, stored_as, finish)
+        if full:
+            self.dit.requires_grad_()
+        if mesh:
+            sharding.join_shards(self.dit, mesh, runtime.dtype)
+        trained = {name: parameter for name, parameter in self.dit.named_parameters() if parameter.requires_grad}
         return trained | (self.adapter.factors if self.adapter else {})
 
     def weight(self, name: str, parameter: Tensor, trained: Mapping[str, Tensor]) -> Tensor:
@@ -90,7 +99,8 @@ class DiTNetwork:
             raise VcoreError(f"a network got {len(latents)} latents with the conditions of {len(condition)}")
 
         def attention(text_length: int) -> Attention:
-            return Attention(self.backend, self._plan(latents.shape[1:], text_length, torch.is_grad_enabled()))
+            plan = self._plan(latents.shape[1:], text_length, torch.is_grad_enabled())
+            return Attention(self.backend, plan, ranks=self._job.ranks.tokens)
 
         timesteps = timesteps.to(latents.device, torch.float32).contiguous()
         with blocks.derived(self._outside, self._derive):

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from vcore.errors import VcoreError
 from vcore_train.config import EMA, Optimizer
+from vcore_train.ranks import Ranks, local, placed_like
 
 
 def learning_rate(options: Optimizer, step: int, steps: int) -> float:
@@ -20,40 +22,66 @@ def learning_rate(options: Optimizer, step: int, steps: int) -> float:
 
 
 class Optimiser:
-    def __init__(self, role: str, parameters: Mapping[str, nn.Parameter], options: Optimizer, ema: EMA | None) -> None:
-        self._role, self._parameters, self._options, self._ema = role, parameters, options, ema
+    """It works on this rank's part of each parameter."""
+
+    def __init__(
+        self, role: str, trained: Mapping[str, Tensor], options: Optimizer, ema: EMA | None, ranks: Ranks
+    ) -> None:
+        self._role, self._trained, self._options, self._ema, self._ranks = role, trained, options, ema, ranks
+        self._own = {name: local(parameter) for name, parameter in trained.items()}
         self._adam = torch.optim.AdamW(
-            parameters.values(), options.lr, options.betas, options.eps, options.weight_decay, fused=True
+            self._own.values(), options.lr, options.betas, options.eps, options.weight_decay, fused=True
         )
         # Made now, so that a checkpoint has tensors to be read into, and a lack of memory shows at once.
-        for parameter in parameters.values():
-            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-            self._adam.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
-        self._average = {name: parameter.detach().clone() for name, parameter in parameters.items()} if ema else {}
+        for own in self._own.values():
+            moments = {name: torch.zeros_like(own) for name in ("exp_avg", "exp_avg_sq")}
+            self._adam.state[own] = {"step": torch.zeros((), device=own.device), **moments}
+        self._average = {name: own.clone() for name, own in self._own.items()} if ema else {}
 
     @property
     def result(self) -> Mapping[str, Tensor]:
         """The weights to export: the moving average if there is one."""
-        return self._average or self._parameters
+        return {name: placed_like(own, self._trained[name]) for name, own in (self._average or self._own).items()}
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor that a resumed run needs, to be saved or read into."""
         tensors: dict[str, Tensor] = {}
-        for name, parameter in self._parameters.items():
-            own = {"weight": parameter.detach(), **self._adam.state[parameter]}
-            own |= {"ema": self._average[name]} if self._average else {}
-            tensors |= {f"{self._role}/{kind}/{name}": tensor for kind, tensor in own.items()}
+        for name, own in self._own.items():
+            kinds = {"weight": own, **self._adam.state[own], **({"ema": self._average[name]} if self._average else {})}
+            for kind, x in kinds.items():
+                tensors[f"{self._role}/{kind}/{name}"] = x if kind == "step" else placed_like(x, self._trained[name])
         return tensors
 
-    @torch.no_grad()
-    def update(self, loss: Tensor, step: int, steps: int) -> dict[str, float]:
-        """Apply the accumulated gradients, unless they or the loss are not finite."""
-        options, parameters = self._options, list(self._parameters.values())
-        if not (gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]):
+    def discard_gradients(self) -> None:
+        for tensor in (*self._trained.values(), *self._own.values()):
+            tensor.grad = None
+
+    def _take_gradients(self, device: torch.device) -> tuple[list[Tensor], Tensor]:
+        """This rank's gradients, and its share of their squared norm. FSDP has averaged the sharded ones already."""
+        world, sharded, replicated = self._ranks.world, list[Tensor](), list[Tensor]()
+        for name, parameter in self._trained.items():
+            if parameter.grad is not None:
+                self._own[name].grad = gradient = local(parameter.grad)
+                (sharded if isinstance(parameter, DTensor) else replicated).append(gradient)
+        if not sharded and not replicated:
             raise VcoreError(f"the method's loss for the {self._role} does not depend on that network")
-        norm = nn.utils.get_total_norm(gradients)
-        figures = dict(zip(("loss", "grad_norm"), torch.stack([loss, norm]).tolist(), strict=True))
-        if not all(map(math.isfinite, figures.values())):
+        if replicated and world.size > 1:
+            means = world.add_up(torch.cat([x.flatten() for x in replicated])).div_(world.size)
+            runs = means.split([x.numel() for x in replicated])
+            torch._foreach_copy_(replicated, [run.view_as(x) for run, x in zip(runs, replicated, strict=True)])
+        squares = [
+            nn.utils.get_total_norm([x for x in own if x.numel()]).to(device) ** 2 for own in (sharded, replicated)
+        ]
+        return sharded + replicated, squares[0] / self._ranks.sizes.copies + squares[1] / world.size
+
+    @torch.no_grad()
+    def update(self, means: Mapping[str, Tensor], step: int, steps: int) -> dict[str, float]:
+        """Apply the accumulated gradients, unless they or the loss are not finite. `means` are this rank's figures."""
+        options, world = self._options, self._ranks.world
+        gradients, squared = self._take_gradients(means["loss"].device)
+        *values, squared_norm = world.add_up(torch.stack([*(x / world.size for x in means.values()), squared])).tolist()
+        figures = {**dict(zip(means, values, strict=True)), "grad_norm": math.sqrt(squared_norm)}
+        if not math.isfinite(figures["loss"] + figures["grad_norm"]):
             raise VcoreError(
                 f"in step {step} the {self._role}'s loss is {figures['loss']:g} and its gradient's norm "
                 f"{figures['grad_norm']:g}. Training has stopped, and no checkpoint holds this step. Try a lower lr"
@@ -62,8 +90,7 @@ class Optimiser:
             torch._foreach_mul_(gradients, options.clip / (figures["grad_norm"] + 1e-6))
         self._adam.param_groups[0]["lr"] = figures["lr"] = learning_rate(options, step, steps)
         self._adam.step()
-        self._adam.zero_grad()
         if self._ema:
             share = 1.0 if step <= self._ema.start else 1 - self._ema.decay
-            torch._foreach_lerp_(list(self._average.values()), parameters, share)  # type: ignore[arg-type]
+            torch._foreach_lerp_(list(self._average.values()), list(self._own.values()), share)
         return figures

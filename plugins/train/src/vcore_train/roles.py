@@ -1,6 +1,7 @@
 """The model, backend and LoRA that fill each of a method's roles, checked without loading weights."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
 from typing import cast
 
@@ -26,6 +27,7 @@ class Player:
             own.model or config.model,
             device=config.device,
             dtype=config.dtype,
+            num_gpus=1,
             attention=attention,
             attention_options={**(config.attention_options if follows else {}), **own.attention_options},
             **({} if own.model else {"preset": config.preset, "model_options": config.model_options}),  # type: ignore
@@ -47,7 +49,7 @@ class Player:
         self.targets = choose_targets(self.part, config.lora) if config.lora and role.trainable else []
 
     def check_files(self) -> None:
-        """Fetch the DiT's files, or all if the role is exported, and see that they fit."""
+        """Fetch the DiT's files, and see that they fit."""
         checkpoint, part = self.pipe.checkpoint, self.part
         checkpoint.fetch(part.files(checkpoint))
         layers = {name: x for name, x in part.module.named_modules() if isinstance(x, SelfAttention)}
@@ -70,9 +72,11 @@ class Player:
         geometry = geometry if text_length is None else dataclasses.replace(geometry, text_length=text_length)
         return Case(geometry, runtime.device, runtime.dtype, needs_grad=needs_grad)
 
-    def check_shapes(self, shapes: Iterable[tuple[int, ...]]) -> None:
+    def check_shapes(self, shapes: Iterable[tuple[int, ...]], sp_size: int) -> None:
         for shape in shapes:
-            if why := self.backend.unsupported(self.case(shape, None, self.trainable)):
+            if math.prod((case := self.case(shape, None, self.trainable)).geometry.grid) < sp_size:
+                raise VcoreError(f"latents of {list(shape)} have too few tokens for {sp_size} ranks to share")
+            if why := self.backend.unsupported(case):
                 raise VcoreError(f"the {self.name} cannot use {self.attention} on latents of {list(shape)}: {why}")
 
     def backend_at(self, step: int) -> AttentionBackend:

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -46,10 +46,10 @@ class Trainer:
         self.networks = {name: DiTNetwork(player, job) for name, player in job.players.items()}
         self.optimisers = {
             name: Optimiser(
-                name, self.networks[name].trained, player.optimizer, config.ema if player.exported else None
+                name, self.networks[name].trained, x.optimizer, config.ema if x.exported else None, job.ranks
             )
-            for name, player in job.players.items()
-            if player.trainable
+            for name, x in job.players.items()
+            if x.trainable
         }
         self.previews: dict[str, Tensor] = {}
 
@@ -65,9 +65,9 @@ class Trainer:
                 continue
             if loss.role not in self.optimisers:
                 raise VcoreError(f"the method gave a loss for {loss.role!r}, which is not a role that it trains")
-            (loss.value / len(losses)).backward(inputs=list(self.networks[loss.role].trained.values()))
+            (loss.value / len(losses)).backward()
             for name, value in {**loss.metrics, "loss": loss.value}.items():
-                means[name] = means.get(name, 0) + value.detach().float() / len(losses)
+                means[name] = means.get(name, 0) + value.detach().to(loss.value.device, torch.float32) / len(losses)
             if number == 0:
                 self.previews |= {f"{loss.role}-{name}": x[:1].detach() for name, x in loss.previews.items()}
         if len(set(roles)) > 1:
@@ -82,8 +82,10 @@ class Trainer:
         losses = [iter(self.job.method.losses(self.networks, part)) for part in parts]
         while found := self._backward(losses):
             role, means = found
-            own = self.optimisers[role].update(means.pop("loss"), step, self.job.config.steps)
-            figures |= {f"{role}/{name}": float(value) for name, value in (own | means).items()}
+            own = self.optimisers[role].update(means, step, self.job.config.steps)
+            figures |= {f"{role}/{name}": value for name, value in own.items()}
+            for optimiser in self.optimisers.values():  # A loss may have passed through other roles too.
+                optimiser.discard_gradients()
         if self.job.lead.schedule:
             figures["sparsity"] = self.networks[self.job.lead.name].backend.options.sparsity  # type: ignore
         return figures
@@ -93,6 +95,7 @@ class Trainer:
         runtime = Runtime(job.runtime.device, choose_dtype(job.config.export_dtype or job.runtime.dtype))
         weights, settings = self.optimisers[name].result, job.exported_settings(step)
         write_export(path, self.networks[name], weights, job.files, settings, runtime, temporary)
+        job.world.collect(None)  # No rank reads it before it is whole.
 
 
 @contextmanager
@@ -122,7 +125,7 @@ def _loop(trainer: Trainer, first: int) -> None:
     job, config, output = trainer.job, trainer.job.config, trainer.job.output
     steps, identity = range(first, config.steps + 1), job.identity
     with (
-        _stop_requests() as stop,
+        _stop_requests() as received,
         logging_to(config, output, first) as record,
         closing(trainer.batches.of(steps)) as batches,
     ):
@@ -135,35 +138,44 @@ def _loop(trainer: Trainer, first: int) -> None:
             record(step, {**figures, "step_seconds": time.perf_counter() - start, "peak_memory_gib": peak})
 
             def save(step: int = step) -> Path:
-                return checkpoints.save(output.checkpoints, step, trainer.state(), identity, config.checkpoints.keep)
+                return checkpoints.save(
+                    output.checkpoints, step, trainer.state(), identity, config.checkpoints.keep, job.world
+                )
 
             last, every = step == config.steps, config.checkpoints.every
             saved = save() if every and (last or _due(step, every)) else None
-            if not stop and _due(step, config.preview_every):
+            stop = max(job.world.collect(max(received, default=0)))
+            if not stop and job.world.first and _due(step, config.preview_every):
                 callbacks.preview(job, trainer.previews, step)
             if not stop and not last and config.validation and _due(step, config.validation.every):
                 trainer.export(temporary := output.folder / ".vcore-validation.partial", step, temporary=True)
                 try:
                     callbacks.validate(job, temporary, step)
+                    job.world.collect(None)
                 finally:
-                    shutil.rmtree(temporary)
+                    if job.world.first:
+                        shutil.rmtree(temporary)
             if stop:
                 say(f"stopped after step {step}, and saved {saved or save()}. Go on with resume=latest")
-                sys.exit(128 + stop[0])
+                sys.exit(128 + stop)
 
 
 def run(job: Job) -> Path:
     """Train, and return the export's folder."""
-    config, output = job.config, job.output
-    with output.locked(), job.runtime.current(), torch.enable_grad():
-        first = job.first_step()
+    config, output, world = job.config, job.output, job.world
+    with output.locked() if world.first else nullcontext(), job.runtime.current(), torch.enable_grad():
+        first, resumed = world.by_first(lambda: (job.first_step(), output.resumed()))
+        if world.size > 1:
+            say(str(job.sizes))
         try:
             trainer = Trainer(job)
-            if resumed := output.resumed():
+            if resumed:
                 checkpoints.load(resumed, trainer.state())
                 say(f"resuming from {resumed}")
-            output.clear()
-            save_config(config, output.config)
+            world.collect(None)
+            if world.first:
+                output.clear()
+                save_config(config, output.config)
             _loop(trainer, first)
         except torch.OutOfMemoryError as error:
             advice = "Try micro_batch_size=1, activation_checkpointing=offload, a LoRA or smaller clips"

@@ -1,5 +1,6 @@
 """A streaming decoder for the Wan2.1 and Wan2.2 VAEs. Its memory does not grow with the length of the clip."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -7,8 +8,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vcore.decoding import ALONE, Share
 from vcore_wan.config import VAEConfig
-from vcore_wan.decoder_layers import Activate, Cache, Conv, DoubleSize, Layer, Norm, Pending, Pointwise, with_history
+from vcore_wan.decoder_layers import (
+    Activate,
+    Cache,
+    Conv,
+    DoubleSize,
+    Layer,
+    Norm,
+    Pending,
+    Pointwise,
+    Sum,
+    with_history,
+)
 
 
 class ResBlock(nn.Module):
@@ -78,7 +91,7 @@ class Level(nn.Module):
 class WanDecoder(nn.Module):
     """Load float32 weights into it, and then call `prepare`."""
 
-    tileable = True
+    tileable = shareable = True
 
     def __init__(self, config: VAEConfig) -> None:
         super().__init__()
@@ -103,23 +116,35 @@ class WanDecoder(nn.Module):
         self._weight = weight * weight.new_tensor(self.config.latents_std)
         self._bias = F.linear(weight.new_tensor(self.config.latents_mean), weight, bias)
 
-    def _chunk(self, latent: Tensor, cache: Cache) -> Tensor:
-        first = not cache
+    def _reach(self, level: int) -> int:
+        """How many rows away, at a level's resolution, its input can still change a pixel."""
+        own = 2 * (self.config.num_res_blocks + 1)
+        return own + 1 if level + 1 == len(self.levels) else own + (self._reach(level + 1) + 2) // 2
+
+    def _chunk(self, latent: Tensor, cache: Cache, band: tuple[int, int]) -> Tensor:
+        """The pixels of a band of latent rows. Past the attention, each level drops the rows that cannot reach it."""
+        first, top, height = not cache, 0, latent.shape[1]
         x = self.conv_in(with_history(latent, self, cache))
         for layer in self.middle:
             x = layer(x, cache)
-        for level in self.levels:
+        for number, level in enumerate(self.levels):
+            start, end = (row << number for row in band)
+            if band != (0, height):
+                low, top = 2 * top, max(start - self._reach(number), 0)
+                x = Sum(x.total()[:, top - low : end + self._reach(number) - low].contiguous())
             x = level(x, cache, first)
-        pixels = self.conv_out(self.norm_out.window(x, cache, False)).total()
+        pixels = self.conv_out(self.norm_out.window(x, cache, False)).total()[:, start - top : end - top]
         patch = self.config.patch_size or 1
         pixels = pixels.unflatten(-1, (3, patch, patch))
         return pixels.permute(0, 1, 5, 2, 4, 3).flatten(3, 4).flatten(1, 2)
 
-    def decode(self, latents: Tensor, cache: Cache) -> Iterator[Tensor]:
+    def decode(self, latents: Tensor, cache: Cache, share: Share = ALONE) -> Iterator[Tensor]:
         """See `vcore.decoding.Decoder`. Each latent frame gives one chunk of frames."""
         frames = F.linear(latents[0].movedim(0, -1).float(), self._weight, self._bias).to(self.conv_in.weight.dtype)
+        height, count = frames.shape[1], min(share.size, frames.shape[1])
+        bands = list(itertools.pairwise(height * number // count for number in range(count + 1)))
         for latent in frames.split(1):
             # cuDNN would otherwise do float32 convolutions with ten bits of precision.
             with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                pixels = self._chunk(latent, cache)
-            yield pixels
+                strips = list(share.map(functools.partial(self._chunk, latent, cache), bands))
+            yield strips[0] if count == 1 else torch.cat(strips, 1)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vcore.attention import Attention
 from vcore.few_steps import take_few_steps
-from vcore.sampling import Noise, draw_noise, guide, scheduler_step
+from vcore.sampling import Noise, draw_noise, guided, scheduler_step
 from vcore.stage import LATENTS, NOISE, Run, Stage, State
 from vcore_wan.conditioning import IMAGE, TEXT, FirstFrame, Prompts
 from vcore_wan.dit import Context
@@ -42,7 +42,8 @@ class Velocity:
         if self.image.latent is not None:
             timesteps[:, 0].zero_()
 
-        def predict(text: Tensor, negative: bool) -> Tensor:
+        def predict(negative: bool) -> Tensor:
+            text = self.prompts.negative if negative else self.prompts.positive
             if (expert, negative) not in self._branches:
                 attention = self.run.attention(self.run.model.geometry(self.request), negative)
                 self._branches[expert, negative] = dit.context(text, self.image.clip), attention
@@ -50,10 +51,9 @@ class Velocity:
             attention.step = step
             return dit(inputs, timesteps, context, attention)
 
-        positive = predict(self.prompts.positive, False)
-        if scale == 1 or self.prompts.negative is None:
-            return positive.float()
-        return guide(positive, predict(self.prompts.negative, True), scale)
+        return (
+            predict(False).float() if scale == 1 or self.prompts.negative is None else guided(self.run, predict, scale)
+        )
 
 
 class Sampler(Stage):

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from vcore.commands import Flags, flag
+from vcore.commands import Flags, flag, on_ranks
 
 
 def prepare(
@@ -31,6 +31,7 @@ def prepare(
     preset: Flags.Preset = None,
     device: Flags.Device = None,
     dtype: Flags.Dtype = None,
+    num_gpus: Flags.NumGpus = None,
     model_option: Annotated[list[str] | None, flag(metavar="NAME=VALUE", help="Such as vae_dtype=float32.")] = None,
     overwrite: Annotated[bool, flag("--overwrite", help="Replace the set that is in the output folder.")] = False,
 ) -> None:
@@ -42,4 +43,4 @@ def prepare(
 
     from vcore_train.prepare.run import run
 
-    run(given)
+    on_ranks(lambda world: run(given, world), num_gpus, device)

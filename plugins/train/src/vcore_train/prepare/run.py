@@ -7,7 +7,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,13 @@ from vcore import Pipeline
 from vcore.commands import counting, say, show
 from vcore.errors import OutOfMemory, VcoreError, listing
 from vcore.files import user_path
+from vcore.parallel.groups import Group
 from vcore.trainable import Trainable
 from vcore_train.data.identity import differences, identities
 from vcore_train.data.manifest import Manifest
 from vcore_train.encoders import load_encoders
 from vcore_train.prepare.encoding import Encoder
-from vcore_train.prepare.folder import SKIPPED, clear, finish, holds_set, locked, read_notes
+from vcore_train.prepare.folder import SKIPPED, Notes, clear, finish, holds_set, locked, read_notes
 from vcore_train.prepare.layouts import list_inputs
 from vcore_train.prepare.sizes import Sizes
 from vcore_train.prepare.sources import Input
@@ -55,7 +56,7 @@ def _pipeline(given: Mapping[str, Any]) -> Pipeline:
         if not equals:
             raise VcoreError(f"--model-option takes NAME=VALUE, not {name!r}")
     keywords = {name: given[name] for name in ("model", "device", "dtype", "preset")}
-    return Pipeline(**keywords, model_options={name.strip(): value for name, _, value in pairs})
+    return Pipeline(**keywords, num_gpus=1, model_options={name.strip(): value for name, _, value in pairs})
 
 
 def _task(pipe: Pipeline, given: Mapping[str, Any], with_clips: bool) -> str:
@@ -108,7 +109,12 @@ def _report(source: Path, folder: Path, manifest: Manifest, skips: Skips) -> Non
     show(str(folder))
 
 
-def run(given: Mapping[str, Any]) -> None:
+def _begin(folder: Path, manifest: Manifest, resuming: bool) -> None:
+    manifest.write(folder)
+    clear(folder, everything=not resuming)
+
+
+def run(given: Mapping[str, Any], world: Group) -> None:
     source, folder = user_path(given["source"]), user_path(given["output"])
     listed = list_inputs(source, given["caption"] or "", given["caption_column"], given["text_only"])
     skips = [(item.name, item.problem) for item in listed if item.problem]
@@ -126,7 +132,8 @@ def run(given: Mapping[str, Any]) -> None:
     options = pipe.model.options.model_dump(mode="json", exclude_defaults=True, exclude={"sampler"})
     settings = {"task": task, "dtype": str(runtime.dtype).removeprefix("torch."), "model_options": options}
 
-    with locked(folder):
+    def plan() -> tuple[Manifest, dict[int, Notes], bool]:
+        """The set's manifest, the shards that are done, and whether the folder's files belong to it."""
         resuming = holds_set(folder) and not given["overwrite"]
         manifest = Manifest(
             model=pipe.checkpoint.hub_id or pipe.checkpoint.name,
@@ -137,12 +144,18 @@ def run(given: Mapping[str, Any]) -> None:
                 CLIPS_A_SHARD // sizes.clips if sizes else PROMPTS_A_SHARD, -(-len(inputs) // MAX_SHARDS)
             ),
         )
-        found = _resumed(folder, manifest, trainable) if resuming else None
-        manifest = found or manifest
-        step, stamp = manifest.inputs_per_shard, manifest.stamp
+        if not (found := _resumed(folder, manifest, trainable) if resuming else None):
+            return manifest, {}, False
+        numbers = range(-(-len(inputs) // found.inputs_per_shard))
+        return found, {n: kept for n in numbers if (kept := read_notes(folder, n, found.stamp))}, True
+
+    with locked(folder) if world.first else nullcontext():
+        if world.size > 1 and len({*world.collect(_digest(inputs))}) > 1:
+            raise VcoreError(f"the ranks do not all see the same files in {source}")
+        manifest, notes, found = world.by_first(plan)
+        step = manifest.inputs_per_shard
         shards = {start // step: inputs[start : start + step] for start in range(0, len(inputs), step)}
-        notes = {number: kept for number in shards if found and (kept := read_notes(folder, number, stamp))}
-        missing = {number: items for number, items in shards.items() if number not in notes}
+        missing = [number for number in shards if number not in notes]
         done = sum(len(shards[number]) for number in notes)
         if notes:
             say(f"resuming after {done:,} of {len(inputs):,} inputs" if missing else "the set is already complete")
@@ -152,11 +165,17 @@ def run(given: Mapping[str, Any]) -> None:
             except torch.OutOfMemoryError:
                 raise OutOfMemory(f"the encoders do not fit in the free memory of {runtime.device}") from None
             manifest = manifest.model_copy(update={"shards": None})
-            manifest.write(folder)
-            clear(folder, everything=not found)
+            world.by_first(lambda: _begin(folder, manifest, found))
+            own = {number: shards[number] for number in missing[world.rank :: world.size]}
             with counting("prepare", len(inputs)) as report:
-                counts = itertools.count(done + 1)
-                notes |= encoder.write(folder, stamp, missing, lambda: report(next(counts)))
+                # The first rank takes its own pace for that of all.
+                counts = (min(count, len(inputs)) for count in itertools.count(done + world.size, world.size))
+                for written in world.collect(encoder.write(folder, manifest.stamp, own, lambda: report(next(counts)))):
+                    notes |= written
+        if not world.first:
+            return
+        if world.size > 1 and not all(read_notes(folder, number, manifest.stamp) for number in missing):
+            raise VcoreError(f"{folder} must be on a file system that all the machines share")
         skips += [skip for number in shards for skip in notes[number].skips]
         if manifest.shards is None or manifest.skipped != len(skips):
             manifest = finish(folder, manifest, [notes[number] for number in shards], skips)

@@ -1,0 +1,98 @@
+"""Starts a command's ranks through torch's elastic launcher, and reports how they ended."""
+
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from vcore.errors import VcoreError
+
+# Names the folder that holds the command's arguments, and gets each rank's error.
+FOLDER = "VCORE_LAUNCH_FOLDER"
+ARGUMENTS = "arguments.json"
+MAX_RANKS = 256
+# Time for training to save after a SIGTERM. Ranks do not wait for it once one of them has failed.
+_SECONDS_TO_STOP = 600
+
+
+def _check_devices(ranks: int, device: str | None) -> None:
+    import torch
+
+    if not 1 <= ranks <= MAX_RANKS:
+        raise VcoreError(f"--num-gpus must be from 1 to {MAX_RANKS}, not {ranks}")
+    if device not in (None, "auto", "cuda", "cpu"):
+        raise VcoreError(f"with --num-gpus the device is cuda or cpu, not {device}. CUDA_VISIBLE_DEVICES picks cards")
+    if device != "cpu" and (found := torch.cuda.device_count()) < ranks:
+        raise VcoreError(f"--num-gpus is {ranks}, and torch sees {found}. With --device cpu, ranks are CPU processes")
+
+
+@contextmanager
+def _environment(folder: str, ranks: int) -> Iterator[None]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    usual = {"OMP_NUM_THREADS": str(max(cores // ranks, 1)), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(_SECONDS_TO_STOP)}
+    for loopback in {"lo", "lo0"} & {name for _, name in socket.if_nameindex()}:
+        usual |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    before = dict(os.environ)
+    os.environ.update({**usual, **before, FOLDER: folder})
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def _cause(folder: Path, failures: Mapping[int, Any]) -> BaseException:
+    """A rank that was killed, or else the first to leave an error. The others only noticed."""
+    codes = {rank: failure.exitcode for rank, failure in failures.items()}
+    for rank, code in codes.items():
+        if code < 0 and code != -signal.SIGTERM:
+            advice = ". The machine may have run out of memory" * (code == -signal.SIGKILL)
+            return VcoreError(f"rank {rank} was killed by {signal.Signals(-code).name}{advice}")
+    errors = sorted(json.loads(path.read_text()) for path in folder.glob("rank-*.json"))
+    if errors:
+        return VcoreError(f"rank {errors[0][1]}: {errors[0][2]}")
+    return SystemExit(max(128 - code if code < 0 else code for code in codes.values()))
+
+
+def launch(arguments: Sequence[str], ranks: int, device: str | None) -> None:
+    """Run `vcore ARGUMENTS` on ranks of this machine, which meet on a free loopback port."""
+    _check_devices(ranks, device)
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)}
+    with tempfile.TemporaryDirectory() as folder, _environment(folder, ranks):
+        # The launcher would take a $ in a prompt for one of its macros.
+        Path(folder, ARGUMENTS).write_text(json.dumps(list(arguments)))
+        config = LaunchConfig(
+            min_nodes=1,
+            max_nodes=1,
+            nproc_per_node=ranks,
+            logs_specs=DefaultLogsSpecs(folder),
+            run_id=Path(folder).name,
+            rdzv_backend="c10d",
+            rdzv_endpoint="127.0.0.1:0",
+            rdzv_configs={"is_host": True},
+            local_addr="127.0.0.1",
+            max_restarts=0,
+            # nohup ignores SIGHUP, and that must hold.
+            signals_to_handle=",".join(n.name for n, handler in handlers.items() if handler != signal.SIG_IGN),
+        )
+        try:
+            elastic_launch(config, sys.executable)("-P", "-m", "vcore.cli.ranks")
+        except ChildFailedError as error:
+            raise _cause(Path(folder), error.failures) from None
+        except SignalException as error:
+            sys.exit(128 + error.sigval)
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)

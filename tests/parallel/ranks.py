@@ -1,0 +1,64 @@
+"""Runs a function on real ranks. They fork from a server that has done the slow imports once."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import socket
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import torch
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    [
+        *(f"vcore_{family}.model" for family in ("wan", "hunyuan", "stepvideo")),
+        *(f"transformers.models.{name}.modeling_{name}" for name in ("umt5", "llama", "clip", "bert")),
+        "diffusers.models.autoencoders",
+        "torch.distributed.fsdp",
+        "vcore_train.trainer",
+    ]
+)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def _be_rank(environment, folder, function, arguments):
+    os.environ.update(environment)
+    os.environ.pop("TRITON_INTERPRET", None)
+    torch.set_num_threads(1)
+    try:
+        torch.save(function(*arguments), Path(folder, environment["RANK"]))
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    if torch.distributed.is_initialized():
+        torch.distributed.all_gather_object([None] * torch.distributed.get_world_size(), None)
+    sys.stdout.flush()
+    os._exit(0)
+
+
+def on_ranks(count, function, *arguments, check=True, seconds=120, gpu=False):
+    """What each rank returns, or without `check`, their exit codes."""
+    shared = {"WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
+    with tempfile.TemporaryDirectory() as folder:
+        environments = [
+            {name: str(x) for name, x in (shared | {"RANK": n, "LOCAL_RANK": n}).items()} for n in range(count)
+        ]
+        ranks = [CONTEXT.Process(target=_be_rank, args=(each, folder, function, arguments)) for each in environments]
+        for rank in ranks:
+            rank.start()
+        for rank in ranks:
+            rank.join(seconds)
+            rank.kill()
+        codes = [rank.exitcode for rank in ranks]
+        if not check:
+            return codes
+        assert codes == [0] * count
+        return [torch.load(Path(folder, str(number)), weights_only=False) for number in range(count)]

@@ -1,0 +1,101 @@
+"""What the ranks do. With one rank, the same functions give the expected results."""
+
+import os
+
+import torch
+
+import vcore
+from tests.train import runs
+from vcore import parallel
+from vcore.attention import AttentionBackend
+from vcore.dense import dense_attention
+from vcore.parallel.groups import _Exchange, make_mesh
+from vcore_train import checkpoints
+from vcore_train.ranks import whole
+
+
+class Stranger(AttentionBackend):
+    """A backend that knows nothing of ranks, and reads the block's input and its heads' numbers."""
+
+    def kernel(self, case):
+        return "PyTorch"
+
+    def attend(self, q, k, v, call):
+        heads = call.head_offset + torch.arange(1, q.shape[2] + 1)
+        return dense_attention(q * heads[:, None], k, v) + call.hidden[..., :1, None]
+
+
+def generate(cases):
+    found = {}
+    for name, (options, settings) in cases.items():
+        pipe = vcore.load(**{"device": "cpu"} | options | ({"attention": Stranger()} if "stranger" in name else {}))
+        request = pipe.request("a red ball", **settings)
+        video = pipe.generate(request) if "decoded" in name else None
+        latents = video.latents if video else pipe.denoise(request)
+        own = sum(getattr(p, "_local_tensor", p).numel() for p in pipe.part("dit").parameters())
+        found[name] = latents, video and video.frames, pipe.memory(request), own
+    return found
+
+
+def misuse(model, folder):
+    pipe, size, seen = (
+        vcore.load(model, device="cpu"),
+        {"height": 32, "width": 32, "num_frames": 5, "num_inference_steps": 2},
+        [],
+    )
+    for keywords in ({"seed": parallel.rank()}, {"callback": lambda progress: parallel.rank() == 0}):
+        try:
+            pipe.generate("a ball", **size, **keywords)
+        except vcore.VcoreError as error:
+            seen.append(str(error))
+    video = pipe.generate("a ball", **size)
+    video.save(folder / f"{parallel.rank()}.mp4")
+    alone = vcore.load(model, device="cpu", num_gpus=1).denoise("a ball", seed=parallel.rank(), **size)
+    return seen, video.settings["seed"], alone
+
+
+def state_of(trainer):
+    return {name: whole(tensor).clone() for name, tensor in trainer.state().items()}
+
+
+def train(cases):
+    """Each case's figures and last state, and how much of the state this rank holds."""
+    found = {}
+    for name, (model, folder, options) in cases.items():
+        trainer = runs.trainer_of(model, folder, **options)
+        figures = [trainer.step(parts) for parts in trainer.batches.of(range(1, options["steps"] + 1))]
+        own = sum(getattr(x, "_local_tensor", x).numel() for x in trainer.state().values())
+        found[name] = figures, state_of(trainer), own
+    return found
+
+
+def train_and_export(model, folder, options):
+    return runs.train(model, folder, **options)
+
+
+def resume(model, folder, path, options):
+    trainer = runs.trainer_of(model, folder, **options)
+    checkpoints.load(path, trainer.state())
+    return state_of(trainer), trainer.step(runs.first_parts(trainer, options["steps"]))
+
+
+def sharing_one_gpu(function, *arguments):
+    """NCCL refuses two ranks on a card, but Gloo carries its tensors through the host."""
+    os.environ["LOCAL_RANK"] = "0"
+    torch.cuda.init()
+    torch.distributed.init_process_group("cpu:gloo,cuda:gloo")
+    return function(*arguments)
+
+
+def exchange_on_nccl():
+    group, x = make_mesh("cuda", 1).get_group(), torch.arange(4.0, device="cuda", requires_grad=True)
+    (_Exchange.apply(x, [4], [4], group) ** 2).sum().backward()
+    return x.grad.tolist(), type(group._get_backend(x.device)).__name__
+
+
+def command(*arguments):
+    """It ends the process."""
+    from vcore.cli import main
+
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    main(list(map(str, arguments)))
