@@ -5,8 +5,8 @@ model: demo
 method: finetune
 data: data/moon
 output: outputs/demo-lora
-steps: 400
-batch_size: 4
+steps: 300
+batch_size: 2
 lora: {rank: 16}
 optimizer: {lr: 2e-3, warmup_steps: 20, schedule: cosine}
 activation_checkpointing: none

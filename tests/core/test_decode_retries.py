@@ -23,10 +23,10 @@ def short_of_memory(monkeypatch):
     def arrange(fails):
         count = iter(range(10**6))
 
-        def chunk(self, latent, cache):
+        def chunk(self, latent, cache, band):
             if fails(latent, next(count)):
                 raise torch.OutOfMemoryError("CUDA out of memory")
-            return real(self, latent, cache)
+            return real(self, latent, cache, band)
 
         monkeypatch.setattr(WanDecoder, "_chunk", chunk)
 

@@ -34,7 +34,8 @@ def _write_mp4(path: Path, frames: Iterator[Pixels], fps: float, comment: str) -
     reformatter = VideoReformatter()
     with av.open(str(path.absolute()), "w", format="mp4", options={"movflags": "+faststart"}) as container:
         container.metadata["comment"] = comment
-        options = {"crf": "17", "preset": "veryfast"}
+        # Without cpu-independent, x264's choices can depend on stale memory, and equal frames give different files.
+        options = {"crf": "17", "preset": "veryfast", "x264-params": "cpu-independent=1"}
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
         codec = stream.codec_context
         codec.pix_fmt, codec.color_range, codec.thread_type = "yuv420p", _LIMITED_RANGE, "FRAME"
