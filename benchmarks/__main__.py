@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.harness import Bench, Row
+from benchmarks.harness import Bench
 from vcore.files import atomic_write, check_writable
 
 # Each is a module with `measure(bench)`. Those that need the whole GPU come first, while this process holds none.
@@ -36,12 +36,6 @@ SUITES = {
     "demo": "cpu",
 }
 PACKAGES = ("vcore-engine", "torch", "triton", "diffusers", "transformers")
-
-
-def print_table(suite: str, rows: list[Row]) -> None:
-    print(f"\n## {suite}\n\n| Measure | vcore | Peer | Ratio | Target |\n|---|---|---|---|---|")
-    for row in rows:
-        print("| " + " | ".join(row.cells()) + " |", flush=True)
 
 
 def main() -> None:
@@ -73,15 +67,16 @@ def main() -> None:
         bench = Bench(Path(scratch), arguments.checkpoint, arguments.pictures)
         for number, suite in enumerate(arguments.suites or usable):
             rows = []
+            print(f"\n## {suite}\n\n| Measure | vcore | Peer | Ratio | Target |\n|---|---|---|---|---|")
             try:
                 for row in importlib.import_module(f"benchmarks.{suite}").measure(bench):
                     rows.append(row)
+                    print("| " + " | ".join(row.cells()) + " |", flush=True)
             except Exception:  # The other suites' figures are still worth having.
                 traceback.print_exc()
                 report["failed"].append(suite)
             gc.collect()
             torch.cuda.empty_cache()
-            print_table(suite, rows)
             report["suites"][suite] = [{**dataclasses.asdict(row), "ratio": row.ratio, "met": row.met} for row in rows]
             with atomic_write(arguments.json, arguments.overwrite or number > 0) as partial:
                 partial.write_text(json.dumps(report, indent=2))

@@ -32,15 +32,22 @@ class Samples:
     accepted: float
     strip: np.ndarray
 
+    @classmethod
+    def joined(cls, parts: Sequence["Samples"]) -> "Samples":
+        accepted = np.average([part.accepted for part in parts], weights=[len(part.latents) for part in parts])
+        return cls(torch.cat([part.latents for part in parts]), float(accepted), parts[0].strip)
+
 
 def caption(scene: Scene) -> str:
     return scene.caption(random.Random(repr(scene)))
 
 
-def generate(model: Mapping[str, Any], settings: Mapping[str, Any], scenes: Sequence[Scene], seeds: int) -> Samples:
+def generate(
+    model: Mapping[str, Any], settings: Mapping[str, Any], scenes: Sequence[Scene], seeds: int, first_seed: int = 0
+) -> Samples:
     pipe, latents, accepted, strip = vcore.load(**model), [], [], []
     for number, scene in enumerate(scene for scene in scenes for _ in range(seeds)):
-        video = pipe.generate(caption(scene), seed=number, **settings)
+        video = pipe.generate(caption(scene), seed=first_seed + number, **settings)
         seen = judge(torch.from_numpy(video.frames).to(pipe.runtime.device))
         accepted.append(seen == {name: getattr(scene, name) for name in seen})
         latents.append(video.latents.flatten().cpu())

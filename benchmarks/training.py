@@ -12,9 +12,12 @@ from diffusers import WanTransformer3DModel
 
 from benchmarks import full_size
 from benchmarks.dit import SIZE
-from benchmarks.harness import GIB, Bench, Row, process_peak, race
+from benchmarks.harness import GIB, Bench, Row, process_peak, race, relative_error
 from vcore.cli import main
 from vcore.media.write import write_video
+from vcore_train.config_file import load_config
+from vcore_train.job import Job
+from vcore_train.trainer import Trainer
 
 STEPS, WARM_UP, TOKENS, PEAK_FLOPS = 6, 2, 21 * 30 * 52, 989e12
 LORA_CAP_GIB = 10
@@ -73,6 +76,20 @@ def peer_step() -> tuple[float, float]:
     return race(step, rounds=3)[0], torch.cuda.max_memory_allocated() / GIB
 
 
+@torch.enable_grad()
+def gradients(config: Path, compile: bool) -> dict[str, torch.Tensor]:
+    trainer = Trainer(Job(load_config(config, [f"compile={compile}"])))
+    [[batch]] = trainer.batches.of(range(1, 2))
+    next(trainer.job.method.losses(trainer.networks, batch)).value.backward()
+    return {name: parameter.grad for name, parameter in trainer.networks["student"].trained.items()}
+
+
+def compiled_error(config: Path) -> float:
+    """Of the tensor that differs most."""
+    compiled, eager = gradients(config, True), gradients(config, False)
+    return max(relative_error(compiled[name], eager[name]) for name in eager)
+
+
 def measure(bench: Bench) -> Iterator[Row]:
     config = prepare(full_size.wan(bench.scratch / "wan1.3b"), bench.scratch / "training")
     gc.collect()
@@ -87,6 +104,9 @@ def measure(bench: Bench) -> Iterator[Row]:
         yield Row(f"{name}: peak of allocated memory", "GiB", lines[-1]["peak_memory_gib"], their_peak)
         yield Row(f"{name}: share of the time that goes to fetching data", "%", 100 * waiting / seconds, limit=2)
 
+    yield Row("Largest error of a compiled gradient against the eager one", "", compiled_error(config), limit=0.1)
+
+    gc.collect()
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction((LORA_CAP_GIB - 1) * GIB / total)  # CUDA itself takes the rest.
     try:

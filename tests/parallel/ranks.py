@@ -1,7 +1,6 @@
 """Runs a function on real ranks. They fork from a server that has done the slow imports once."""
 
 import multiprocessing
-import multiprocessing.connection
 import os
 import socket
 import sys
@@ -11,7 +10,8 @@ from pathlib import Path
 
 import torch
 
-CONTEXT = multiprocessing.get_context("forkserver")
+# Those imports look for a GPU, after which a fork cannot use it.
+CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 CONTEXT.set_forkserver_preload(
     [
         *(f"vcore_{family}.model" for family in ("wan", "hunyuan", "stepvideo")),

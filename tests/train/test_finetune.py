@@ -173,7 +173,7 @@ def test_blocks_compile_once_for_all_layers_and_sparsities(tiny, tmp_path, monke
     from vcore_train import blocks
 
     counter, compile = CompileCounterWithBackend("eager"), torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function: compile(function, backend=counter))
+    monkeypatch.setattr(torch, "compile", lambda function, options: compile(function, backend=counter))
     monkeypatch.setattr(blocks, "_compiled", blocks.functools.cache(blocks._compiled.__wrapped__))
     write_rows(tmp_path / "set/rows.parquet", [fastvideo_row()])
     sparse = {"attention": "vsa", "sparsity_schedule": {"rate": 0.5, "interval": 1}, "steps": 3}

@@ -1,7 +1,9 @@
 """The training-method interface. A method names its networks and turns a batch into losses; a trainer does the rest."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -13,6 +15,11 @@ from vcore.options import Configurable
 from vcore.request import Request
 
 __all__ = ["Batch", "Loss", "Network", "Role", "Task", "TrainingMethod", "make_method", "noise_level", "shifted"]
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(8)
 
 
 @dataclass(frozen=True)
@@ -61,8 +68,9 @@ class Batch:
         """Fresh noise in the latents' shape. It is drawn on the CPU, and so is the same on every device."""
         shape = self.shape if self.latents is None else self.latents.shape[1:]
         noise = torch.empty(len(self.generators), *shape, pin_memory=self.device.type == "cuda")
-        for sample, generator in zip(noise, self.generators, strict=True):
-            sample.normal_(generator=generator)
+        # Samples that share a generator must draw in order.
+        apart = self.device.type != "cpu" and len(set(map(id, self.generators))) == len(noise) > 1
+        list((_threads().map if apart else map)(lambda x, own: x.normal_(generator=own), noise, self.generators))
         return noise.to(self.device, non_blocking=True)
 
     def uniform(self, *shape: int) -> Tensor:

@@ -76,7 +76,8 @@ def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     # A second pass must meet the variant that the first did, even if a more general one has been compiled since.
     torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
-    return torch.compile(forward)
+    # That fusion gives wrong gradients for modulated norms on long sequences (pytorch/pytorch#193061).
+    return torch.compile(forward, options={"triton.mix_order_reduction": False})
 
 
 def take_over(block: nn.Module, prefix: str, derive: Derive, compile: bool, checkpointing: str) -> None:
