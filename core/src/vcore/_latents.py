@@ -1,6 +1,7 @@
 """Latents that wait to be decoded: their file, and the stage that brings them back into a pipeline."""
 
 import json
+import logging
 import os
 import secrets
 from collections.abc import Mapping
@@ -10,10 +11,14 @@ from typing import Any
 from torch import Tensor
 
 from vcore.errors import OutOfMemory, VcoreError
-from vcore.files import parse_json
+from vcore.files import parse_json, user_path
+from vcore.model import Model
+from vcore.request import Request
 from vcore.stage import LATENTS, Run, Stage, State
 from vcore.tensorfile import read_header, read_metadata
 from vcore.weights import read_tensor, write_tensors
+
+log = logging.getLogger("vcore")
 
 VERSION = 1
 SUFFIX = ".latents.safetensors"
@@ -60,9 +65,36 @@ def later_stages(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: settings["stages"][name] for name in names[names.index("decode") + 1 :]} if "decode" in names else {}
 
 
-def read_latents(path: Path) -> tuple[Tensor, dict[str, Any]]:
-    settings = read_record(path)["settings"]
-    return read_tensor(read_header(path)["latents"]), settings
+def open_latents(given: object, family: str) -> tuple[Tensor, dict[str, Any], Path | None]:
+    """From a tensor or a file: the latents, the settings that came with them, and the file."""
+    latents, settings, file = given, {}, None
+    if isinstance(given, str | os.PathLike):
+        settings = read_record(file := user_path(given))["settings"]
+        latents = read_tensor(read_header(file)["latents"])
+    if not isinstance(latents, Tensor):
+        raise VcoreError(f"latents are a tensor or a file's name, not {type(latents).__name__}")
+    if (found := settings.get("family", family)) != family:
+        raise VcoreError(f"{file} holds latents of the family {found!s:.40}, which {family} cannot decode")
+    if not latents.is_floating_point():
+        raise VcoreError(f"latents are floats, not {latents.dtype}")
+    return latents, settings, file
+
+
+def finished_settings(
+    saved: Mapping[str, Any], model: Model, request: Request, stages: Mapping[str, Any], file: Path | None
+) -> dict[str, Any]:
+    """The metadata of a video that one run denoised and another decodes, with `stages`."""
+    later = later_stages(saved)
+    if absent := [name for name in later if name not in stages]:
+        log.warning(f"the run that saved {file} had further stages, which this one lacks: {', '.join(absent)}")
+    earlier, options = (x if isinstance(x := saved.get(n), dict) else {} for n in ("stages", "model_options"))
+    return {
+        "model": model.checkpoint.name,
+        **saved,
+        "model_options": options | model.options.model_dump(mode="json", exclude_unset=True),
+        "stages": {**{name: own for name, own in earlier.items() if name not in later}, **stages},
+        **request.model_dump(include={"height", "width", "num_frames", "fps"}),
+    }
 
 
 class Given(Stage):

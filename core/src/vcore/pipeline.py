@@ -17,15 +17,15 @@ from torch import Tensor
 from vcore import _fp8, _loading
 from vcore._defaults import Defaults, read_stored
 from vcore._execution import Callback, Execution, report
-from vcore._latents import Given, Undecoded, later_stages, read_latents
+from vcore._latents import Given, Undecoded, finished_settings, open_latents
 from vcore._placement import Demand, Placement
 from vcore._planner import Planner
+from vcore._requests import problems, warn_of_surprises
 from vcore._selection import check_keywords, choose_backend, choose_model, choose_validators, make
 from vcore._store import Store
 from vcore.attention import AttentionBackend, Case, Shortcut
 from vcore.checkpoint import Checkpoint
 from vcore.errors import Problem, VcoreError, suggest
-from vcore.files import user_path
 from vcore.lora import Lora, parse_loras
 from vcore.parallel._replicas import check_agreement, in_turns
 from vcore.parallel._split import Split
@@ -150,13 +150,7 @@ class Pipeline:
         """Apply the defaults and every check that needs no weights. Takes the keywords of `generate`."""
         request = self._defaults.resolve({"prompt": prompt, **settings})
         report(self._problems(request), "request")
-        if settings.get("negative_prompt") and not request.guided:
-            log.warning(f"the negative prompt has no effect unless {request.cfg_setting} is above 1")
-        if request.image and abs(request.image.width / request.image.height * request.height / request.width - 1) > 0.1:
-            log.warning(
-                f"the image ({request.image.height} x {request.image.width}) will be stretched to {request.height} x "
-                f"{request.width}; leave out height or width to keep its shape"
-            )
+        warn_of_surprises(request, settings)
         return request
 
     def defaults(self, **settings: Any) -> Request:
@@ -172,23 +166,13 @@ class Pipeline:
         return Case(self.model.geometry(request), self.runtime.device, self.runtime.dtype, request.num_inference_steps)
 
     def _problems(self, request: Request) -> Iterator[Problem]:
-        sizes = list(self.model.size_rule.check(request))
-        yield from sizes
-        if request.image and self.model.takes_image == "never":
-            yield Problem("image", "none, since this model makes video from text alone", "an image")
-        if not request.image and self.model.takes_image == "always":
-            yield Problem("image", "a first frame, since this is an image-to-video model", "none")
-        yield from self.model.check(request)
-        for validator in self._validators:
-            yield from validator.check_request(request, self.model)
-        if not sizes:
-            shape = self.model.latent_shape(request)
-            if request.latents is not None and request.latents.shape != shape:
-                yield Problem("latents", f"the shape {list(shape)}", str(list(request.latents.shape)))
+        def for_attention() -> Iterator[Problem]:
             if (tokens := math.prod(self.model.geometry(request).grid)) < self._split.team_size:
                 yield Problem("size", f"a token for each of {self._split.team_size} ranks", f"{tokens} tokens")
             if why := self._backend.unsupported(self._case(request)):
                 yield Problem("attention", f"a case that {self._attention} supports", f"that {why}")
+
+        return problems(request, self.model, self._validators, for_attention)
 
     @functools.cached_property
     def _parts(self) -> Store:
@@ -357,30 +341,11 @@ class Pipeline:
         self, latents: Tensor | str | os.PathLike[str], *, callback: Callback | None = None, fps: float | None = None
     ) -> Stream:
         """The frames of latents from `denoise`, or of a file that a failed run saved. Only the decoder loads."""
-        file, settings = None, dict[str, Any]()
-        if isinstance(latents, str | os.PathLike):
-            latents, settings = read_latents(file := user_path(latents))
-        if not isinstance(latents, Tensor):
-            raise VcoreError(f"latents are a tensor or a file's name, not {type(latents).__name__}")
-        if (family := settings.get("family", self._family)) != self._family:
-            raise VcoreError(f"{file} holds latents of the family {family!s:.40}, which {self._family} cannot decode")
-        fps = settings.get("fps") if fps is None else fps
-        if not latents.is_floating_point():
-            raise VcoreError(f"latents are floats, not {latents.dtype}")
-        request = self.model.request_for(latents.shape, self.defaults(fps=fps))
+        latents, settings, file = open_latents(latents, self._family)
+        request = self.model.request_for(latents.shape, self.defaults(fps=settings.get("fps") if fps is None else fps))
         stages = [Given(latents), *itertools.dropwhile(lambda stage: FRAMES not in stage.provides, self._stages)]
         check_wiring(stages)
-        later, ours = later_stages(settings), _stage_options(stages[1:])
-        if absent := [name for name in later if name not in ours]:
-            log.warning(f"the run that saved {file} had further stages, which this one lacks: {', '.join(absent)}")
-        earlier, options = (x if isinstance(x := settings.get(n), dict) else {} for n in ("stages", "model_options"))
-        settings = {
-            "model": self.checkpoint.name,
-            **settings,
-            "model_options": options | self.model.options.model_dump(mode="json", exclude_unset=True),
-            "stages": {name: own for name, own in earlier.items() if name not in later} | ours,
-            **request.model_dump(include={"height", "width", "num_frames", "fps"}),
-        }
+        settings = finished_settings(settings, self.model, request, _stage_options(stages[1:]), file)
         return self._stream(self._execution(request, stages, callback), stages, settings, file)
 
     def stream(self, prompt: str | Request, *, callback: Callback | None = None, **settings: Any) -> Stream:
