@@ -106,6 +106,19 @@ def test_roles_have_their_own_backends_optimisers_and_intervals(tiny, tmp_path):
         runs.train(export, tmp_path, method="dmd2", output=tmp_path / "again")
 
 
+def test_a_distilled_student_goes_on_at_its_teachers_guidance(tiny, tmp_path, caplog):
+    (file := tmp_path / "rows.csv").write_text("caption,num_inference_steps\na ball,40\n")
+    options = {"method": "dmd2", "method_options": {"timesteps": "1000, 500"}, "steps": 1}
+    export = runs.train(tiny(), tmp_path, validation={"file": file}, **options)
+    unused, untrained = (message for name, _, message in caplog.record_tuples if name == "vcore")
+    assert "num_inference_steps are not used" in unused and "never updated the student" in untrained
+    roles = {"student": {"model": str(export), "attention": "vsa"}}
+    options |= {"roles": roles, "attention_options": {"sparsity": 0.3}, "output": tmp_path / "again"}
+    job = runs.trainer_of(tiny(), tmp_path, **options).job
+    assert (job.method._guidance, job.method._shift, job.method.few_steps) == (5, 3, [1000, 500])
+    assert job.lead.backend.options.sparsity == 0.3
+
+
 def test_sampling_repeats_the_rollout(tiny, tmp_path, monkeypatch):
     trainer = runs.trainer_of(tiny(), tmp_path, method="dmd2")
     trainer.export(export := tmp_path / "export", 0)

@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import shutil
 import signal
 import sys
 from collections import Counter
@@ -80,6 +81,37 @@ def test_how_a_batch_is_split_changes_nothing_but_rounding(tiny, tmp_path, metho
     ]
     for ours, theirs in zip(*map(losses, outputs), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-4)
+
+
+def test_a_sigterm_cuts_validation_short_but_not_the_export(tiny, tmp_path, monkeypatch):
+    real, out = Trainer.export, tmp_path / "out"
+    monkeypatch.setattr(Trainer, "export", lambda *x, **y: os.kill(os.getpid(), signal.SIGTERM) or real(*x, **y))
+    options = {"checkpoints": {"every": 0}, "validation": {"prompts": ["a ball"], "every": 1}, "resume": "latest"}
+    for exported in (False, True):
+        with pytest.raises(SystemExit, match="143"):
+            runs.train(tiny(), tmp_path, **options)
+        assert [path.name for path in (out / "checkpoints").iterdir()] == ["step-000001"]
+        assert (out / "export/vcore.json").exists() == exported and not any(out.rglob("*.mp4"))
+
+
+def test_a_method_written_for_the_first_interface_trains(tiny, tmp_path, install):
+    source = """
+        import torch
+        from vcore.training import Loss, Role, TrainingMethod
+
+        class Imitate(TrainingMethod):
+            def roles(self):
+                return {"frozen": Role(False), "mine": Role(True, True)}
+            def losses(self, networks, batch):
+                noise = torch.stack([torch.randn(batch.latents.shape[1:], generator=g) for g in batch.generators])
+                ours, theirs = (networks[x](noise, torch.tensor([500, 900]), batch.condition) for x in self.roles())
+                yield Loss("mine", (ours - 2 * theirs).square().mean(), {"size": ours.abs().mean()})
+
+        vcore_training_methods = hookimpl(lambda: [Component("imitate", "imitate:Imitate")])
+    """
+    install("imitate", source)
+    export = runs.train(tiny(), tmp_path, method="imitate", batch_size=2)
+    assert not runs.same(runs.weights(export), runs.weights(tiny())) and "mine/size" in runs.metrics(export.parent)[0]
 
 
 def test_a_kill_during_saving_falls_back_to_the_last_whole_checkpoint(tiny, tmp_path, caplog):
@@ -203,8 +235,14 @@ def test_an_earlier_run_and_other_files_are_never_replaced_unasked(tiny, tmp_pat
         pytest.raises(vcore.VcoreError, match="another run"),
     ):
         runs.train(tiny(), tmp_path, overwrite=True)
+    shutil.copytree(tmp_path / "out/checkpoints/step-000001", tmp_path / "out/checkpoints/best")
     runs.train(tiny(), tmp_path, overwrite=True)
-    assert notes.exists() and [path.name for path in (tmp_path / "out/checkpoints").iterdir()] == ["step-000002"]
+    assert notes.exists() and {path.name for path in (tmp_path / "out/checkpoints").iterdir()} == {
+        "best",
+        "step-000002",
+    }
+    with pytest.raises(vcore.VcoreError, match="the model's own folder"):
+        runs.train(export, tmp_path, output=export)
     (tmp_path / "foreign/checkpoints").mkdir(parents=True)
     with pytest.raises(vcore.VcoreError, match="not from `vcore train`"):
         runs.train(tiny(), tmp_path, output=tmp_path / "foreign", overwrite=True)

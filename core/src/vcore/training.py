@@ -35,8 +35,9 @@ class Role:
 class Task:
     """What a method learns of the model before training.
 
-    `defaults` is its default request. `timesteps` are the least and the most at which the DiT in training is used.
-    `timesteps_by_frame` says whether networks also take timesteps of [batch, frames].
+    `defaults` is its default request, or the first frozen role's if there is one. `timesteps` are the least and the
+    most at which the DiT in training is used. `timesteps_by_frame` says whether networks also take timesteps of
+    [batch, frames].
     """
 
     defaults: Request

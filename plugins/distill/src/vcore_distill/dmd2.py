@@ -20,7 +20,7 @@ Ratio = Annotated[float, pydantic.Field(ge=0, le=1)]
 
 
 class DMD2Options(Options):
-    """`guidance_scale`, `negative_prompt` and `shift` are the model's own by default.
+    """`guidance_scale`, `negative_prompt` and `shift` are the teacher's own by default.
 
     `shift` moves the timesteps at which samples are scored, and with `warp` also the student's.
     """
@@ -37,6 +37,12 @@ class DMD2Options(Options):
     max_ratio: Ratio = 0.98
     critic_loss: Literal["velocity", "x0"] = "velocity"
     student_interval: pydantic.PositiveInt = 5
+
+    @pydantic.field_validator("timesteps", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        """One number, or FastVideo's `1000,757,522`."""
+        return str(value).split(",") if isinstance(value, str | int | float) else value
 
     @pydantic.model_validator(mode="after")
     def _ordered(self) -> Self:

@@ -3,14 +3,14 @@
 import gc
 import logging
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from vcore.errors import CheckFailed, OutOfMemory
+from vcore.errors import Cancelled, CheckFailed, OutOfMemory
 from vcore.pipeline import Pipeline
 from vcore_train.job import Job
 
@@ -32,18 +32,28 @@ def _beside_training(what: str, may_fail: bool = True) -> Iterator[None]:
         torch.cuda.empty_cache()
 
 
-def validate(job: Job, export: Path, step: int) -> None:
-    """From an export, as `vcore run` would make them on these ranks, in whatever memory training leaves free."""
+def validate(job: Job, export: Path, step: int, signals: Sequence[int] = ()) -> None:
+    """From an export, as `vcore run` would make them on these ranks, in whatever memory training leaves free.
+
+    It gives up once any rank's `signals` holds one, so that there is time left to save.
+    """
     options = {name: value for name, value in job.config.model_options.items() if name != "sampler"}
     replicas = math.gcd(job.sizes.samples, len(job.validation))
-    # One rank of several cannot give up by itself.
-    with _beside_training("validation", may_fail=job.world.size == 1):
+
+    def make() -> None:
         pipe = Pipeline(
             export, device=job.runtime.device, dtype=job.runtime.dtype, model_options=options, dp_size=replicas
         )
-        for number, stream in enumerate(pipe.streams(job.validation)):
+        # Replicas could not cancel together, and stop between videos instead.
+        streams = pipe.streams(job.validation, callback=lambda _: replicas > 1 or not signals)
+        for number, stream in enumerate(streams):
             stream.save(job.output.validation / f"step-{step:06d}" / f"{number:03d}.mp4", overwrite=True)
-        del pipe, stream
+            if any(job.world.collect(bool(signals))):
+                break
+
+    # One rank of several cannot give up by itself.
+    with _beside_training("validation", may_fail=job.world.size == 1), suppress(Cancelled):
+        make()
 
 
 def preview(job: Job, latents: Mapping[str, Tensor], step: int) -> None:

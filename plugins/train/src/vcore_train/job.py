@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import json
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from vcore.errors import CheckFailed, VcoreError, suggest
+from vcore.errors import CheckFailed, VcoreError, listing, suggest
 from vcore.parallel.groups import ALONE, Group
 from vcore.request import Request
 from vcore.training import Task, make_method
@@ -20,6 +21,8 @@ from vcore_train.encoders import built_parts
 from vcore_train.output import Output
 from vcore_train.ranks import Ranks, Sizes
 from vcore_train.roles import Player
+
+log = logging.getLogger("vcore")
 
 _SIZE = {"height", "width", "num_frames"}
 
@@ -41,7 +44,9 @@ class Job:
         self.players = {name: Player(name, role, config) for name, role in roles.items()}
         self.lead = next(player for player in self.players.values() if player.exported)
         self.pipe, self.trainable, self.runtime = self.lead.pipe, self.lead.model, self.lead.pipe.runtime
-        self.method.prepare(Task(self.pipe.defaults(), self.lead.timesteps, self.trainable.timesteps_by_frame))
+        # A student that is distilled already has lost the guidance and shift at which its teacher works.
+        source = next((player for player in self.players.values() if not player.trainable), self.lead)
+        self.method.prepare(Task(source.pipe.defaults(), self.lead.timesteps, self.trainable.timesteps_by_frame))
         self._sampling = self.trainable.exported_settings(self.method.few_steps)
 
         self.dataset = Dataset(config.data, self.trainable, self.runtime)
@@ -55,6 +60,8 @@ class Job:
                 Dataset(config.data, player.model, self.runtime)  # Its encoders must be those of the data too.
         self.files = self._base_files()
         folders = [player.pipe.checkpoint.folder for player in self.players.values()]
+        if any(folder.resolve() == config.output.resolve() for folder in folders):
+            raise VcoreError(f"{config.output} is the model's own folder. Choose another output")
         world.by_first(lambda: self.output.check([*folders, *config.data], export.own_names(self.files)))
 
     @functools.cached_property
@@ -96,7 +103,16 @@ class Job:
         settings = {**self.defaults.model_dump(include={*_SIZE, "fps"}), "seed": self.config.seed, **wanted.settings}
         requests = [self.pipe.request(**{**settings, "prompt": prompt}) for prompt in wanted.prompts]
         requests += validation_requests(wanted.file, self.pipe, settings) if wanted.file else []
-        return [{**request.model_dump(), "image": request.image, **fixed} for request in requests]
+        usual, videos = self.defaults.model_dump(), [{**x.model_dump(), "image": x.image} for x in requests]
+        if lost := [name for name in fixed if any(video[name] != usual[name] for video in videos)]:
+            log.warning(
+                f"{wanted.file}: the rows' {listing(lost)} are not used, since the student's training sets them"
+            )
+        # The export has these itself, and warns of those that are given to no effect.
+        quiet = {name: usual[name] for name in ("negative_prompt", "flow_shift")}.items()
+        return [
+            {name: x for name, x in video.items() if name not in fixed and (name, x) not in quiet} for video in videos
+        ]
 
     def _base_files(self) -> list[Path]:
         """The export holds every part, so all are fetched and checked now."""

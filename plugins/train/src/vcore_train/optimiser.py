@@ -43,6 +43,10 @@ class Optimiser:
         """The weights to export: the moving average if there is one."""
         return {name: placed_like(own, self._trained[name]) for name, own in (self._average or self._own).items()}
 
+    @property
+    def updated(self) -> bool:
+        return any(state["step"] > 0 for state in self._adam.state.values())
+
     def state(self) -> dict[str, Tensor]:
         """Every tensor that a resumed run needs, to be saved or read into."""
         tensors: dict[str, Tensor] = {}

@@ -23,10 +23,9 @@ class Output:
         self.checkpoints, self.export = self.folder / "checkpoints", self.folder / "export"
         self.validation, self.previews = self.folder / "validation", self.folder / "previews"
         self.tensorboard = self.folder / "tensorboard"
-        self._own = (
-            *(self.metrics, self.checkpoints, self.export, self.validation, self.previews, self.tensorboard),
-            self.config,
-        )
+        self._by_step = (self.checkpoints, self.validation, self.previews)
+        self._whole = (self.metrics, self.export, self.tensorboard)
+        self._own = (*self._by_step, *self._whole, self.config)
 
     def resumed(self) -> Path | None:
         resume = self._config.resume
@@ -73,7 +72,8 @@ class Output:
         leftovers = [
             path for folder in folders for end in ("partial", "old") for path in folder.glob(f".vcore-*.{end}")
         ]
-        for path in (*leftovers, *(() if self._continues() else self._own)):
+        earlier = [*(path for folder in self._by_step for path in checkpoints.saved_in(folder)), *self._whole]
+        for path in (*leftovers, *(() if self._continues() else earlier)):
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
             else:

@@ -21,7 +21,7 @@ class Player:
     def __init__(self, name: str, role: Role, config: Config) -> None:
         own, follows = config.roles.get(name, RoleConfig()), role.attention is None
         attention = own.attention or (config.attention if follows else role.attention)
-        follows = follows and attention == config.attention
+        follows = follows and (attention == config.attention or (role.exported and not config.attention))
         self.name, self.trainable, self.exported = name, role.trainable, role.exported
         self.pipe = Pipeline(
             own.model or config.model,

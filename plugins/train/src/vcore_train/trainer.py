@@ -1,6 +1,7 @@
 """The one training loop. It knows nothing of any model or method."""
 
 import gc
+import logging
 import shutil
 import signal
 import sys
@@ -26,6 +27,8 @@ from vcore_train.job import Job
 from vcore_train.logs import logging_to
 from vcore_train.network import DiTNetwork
 from vcore_train.optimiser import Optimiser
+
+log = logging.getLogger("vcore")
 
 
 def _peak_gib(device: torch.device) -> float:
@@ -99,12 +102,13 @@ class Trainer:
 
 
 @contextmanager
-def _stop_requests() -> Iterator[list[int]]:
+def _stop_requests(launched: bool) -> Iterator[list[int]]:
     """A SIGTERM or Ctrl-C is noted in the list, for the loop to act on. A second Ctrl-C ends the run at once."""
     received: list[int] = []
 
     def note(number: int, frame: object) -> None:
-        if received and number == signal.SIGINT:
+        # torch's launcher passes a second Ctrl-C on as a SIGTERM.
+        if received and (number == signal.SIGINT or (launched and received[0] == signal.SIGINT)):
             raise KeyboardInterrupt
         received.append(number)
 
@@ -121,14 +125,15 @@ def _due(step: int, every: int | None) -> bool:
     return bool(every and step % every == 0)
 
 
-def _loop(trainer: Trainer, first: int) -> None:
+def _agreed(job: Job, received: Sequence[int]) -> int:
+    """The signal that any rank has had, or 0."""
+    return max(job.world.collect(max(received, default=0)))
+
+
+def _loop(trainer: Trainer, first: int, received: Sequence[int]) -> None:
     job, config, output = trainer.job, trainer.job.config, trainer.job.output
     steps, identity = range(first, config.steps + 1), job.identity
-    with (
-        _stop_requests() as received,
-        logging_to(config, output, first) as record,
-        closing(trainer.batches.of(steps)) as batches,
-    ):
+    with logging_to(config, output, first) as record, closing(trainer.batches.of(steps)) as batches:
         for step in steps:
             start = time.perf_counter()
             parts = next(batches)
@@ -144,14 +149,14 @@ def _loop(trainer: Trainer, first: int) -> None:
 
             last, every = step == config.steps, config.checkpoints.every
             saved = save() if every and (last or _due(step, every)) else None
-            stop = max(job.world.collect(max(received, default=0)))
+            stop = _agreed(job, received)
             if not stop and job.world.first and _due(step, config.preview_every):
                 callbacks.preview(job, trainer.previews, step)
             if not stop and not last and config.validation and _due(step, config.validation.every):
                 trainer.export(temporary := output.folder / ".vcore-validation.partial", step, temporary=True)
                 try:
-                    callbacks.validate(job, temporary, step)
-                    job.world.collect(None)
+                    callbacks.validate(job, temporary, step, received)
+                    stop = _agreed(job, received)
                 finally:
                     if job.world.first:
                         shutil.rmtree(temporary)
@@ -176,11 +181,18 @@ def run(job: Job) -> Path:
             if world.first:
                 output.clear()
                 save_config(config, output.config)
-            _loop(trainer, first)
+            with _stop_requests(world.size > 1) as received:
+                _loop(trainer, first, received)
+                # There may be no checkpoint, so a signal must not cut this short.
+                trainer.export(output.export, config.steps)
         except torch.OutOfMemoryError as error:
             advice = "Try micro_batch_size=1, activation_checkpointing=offload, a LoRA or smaller clips"
             raise OutOfMemory(f"out of memory in training. {advice}. {'. '.join(str(error).split('. ')[:3])}") from None
-        trainer.export(output.export, config.steps)
+        if not trainer.optimisers[job.lead.name].updated:
+            log.warning(f"the method never updated the {job.lead.name}, so the export is untrained. Raise steps")
+        if stop := _agreed(job, received):
+            say(f"stopped after writing {output.export}")
+            sys.exit(128 + stop)
         del trainer
         if job.validation:
             gc.collect()
