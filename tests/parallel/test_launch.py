@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 import subprocess
@@ -5,10 +6,14 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 from tests.helpers import SMALL_FLAGS
 from tests.parallel import work
 from tests.parallel.ranks import free_port, on_ranks
 from tests.train import runs
+from vcore.cli.ranks import _end_with_launcher
+from vcore_train.trainer import _stop_requests
 
 FAILING = """
     from vcore import parallel
@@ -68,6 +73,16 @@ def test_one_ranks_error_ends_all_and_is_the_one_shown(install, cli, tmp_path, m
     install("failing", FAILING)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")]))
     assert cli("fail", "a bad file")[::2] == (1, "error: rank 1: only here: a bad file\n")
+    assert not logging.getLogger("torch.distributed.elastic.agent.server.api").isEnabledFor(logging.ERROR)
+
+
+def test_a_rank_stops_without_its_launcher_and_at_once_on_a_second_ctrl_c():
+    with _stop_requests(launched=True) as received:
+        _end_with_launcher(-1)
+    assert received == [signal.SIGTERM]
+    with pytest.raises(KeyboardInterrupt), _stop_requests(launched=True):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGTERM)
 
 
 def children(process):

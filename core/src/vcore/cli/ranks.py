@@ -109,5 +109,13 @@ def on_ranks(
         work(ALONE)
 
 
+def _end_with_launcher(launcher: int) -> None:
+    """One that is killed cannot stop its ranks, which would keep the GPUs and the output."""
+    while os.getppid() == launcher:
+        time.sleep(1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_end_with_launcher, args=(os.getppid(),), daemon=True).start()
     cli.main(json.loads(Path(os.environ[FOLDER], ARGUMENTS).read_text()))

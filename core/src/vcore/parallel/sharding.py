@@ -1,5 +1,6 @@
 """Shards a DiT's repeated blocks with FSDP2, each as soon as it has loaded."""
 
+import warnings
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
@@ -37,3 +38,5 @@ def shard(module: nn.Module, parameters: Collection[nn.Parameter], mesh: "Device
 def join_shards(dit: nn.Module, mesh: "DeviceMesh", dtype: torch.dtype) -> None:
     """Call this once its blocks are sharded, so that each is gathered while the one before it runs."""
     shard(dit, (), mesh, dtype)
+    # The hook that this warns of losing has no parameters to gather.
+    warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \({type(dit).__name__}\) returned a view")
