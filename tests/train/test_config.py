@@ -77,6 +77,11 @@ def test_mistakes_are_refused_before_anything_is_written(tiny, tmp_path, cli, ov
     assert code == 1 and message in err and not (tmp_path / "out").exists()
 
 
+def test_a_guessed_preset_is_mentioned(hunyuan, tmp_path, cli):
+    runs.write_rows(tmp_path / "set/rows.parquet", [runs.fastvideo_row(text_embedding=runs.floats(3, 32))])
+    assert "fasthunyuan would also fit" in cli("train", runs.write_config(hunyuan, tmp_path), "--dry-run")[2]
+
+
 def test_a_config_may_not_extend_itself(tmp_path):
     (file := tmp_path / "a.yaml").write_text("extends: a.yaml")
     with pytest.raises(vcore.VcoreError, match="extends itself"):

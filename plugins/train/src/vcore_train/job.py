@@ -6,6 +6,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,8 @@ class Job:
         # A student that is distilled already has lost the guidance and shift at which its teacher works.
         source = next((player for player in self.players.values() if not player.trainable), self.lead)
         self.method.prepare(Task(source.pipe.defaults(), self.lead.timesteps, self.trainable.timesteps_by_frame))
+        with suppress(CheckFailed):
+            source.pipe.request("")  # It tells the user if the preset is a guess, which training builds on.
         self._sampling = self.trainable.exported_settings(self.method.few_steps)
 
         self.dataset = Dataset(config.data, self.trainable, self.runtime)
