@@ -40,6 +40,8 @@ def test_inheritance_and_overrides(tmp_path):
     assert (config.seed, config.steps, config.lora, config.ema.decay) == (7, 5, None, 0.99)
     assert (config.optimizer.lr, config.optimizer.clip, config.optimizer.betas) == (3e-4, 2, (0, 0.9))
     assert config.method_options == {"shift": "2", "density": "mode"} and config.attention_options == {}
+    switched = load_config(child, ["lora=true", "ema=False", "model=./"])
+    assert (switched.lora.rank, switched.ema, switched.model) == (32, None, str(Path.cwd()))
     assert config.validation.file == tmp_path / "base/prompts.txt" and config.output == Path("out").absolute()
 
 

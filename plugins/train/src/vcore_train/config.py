@@ -1,5 +1,6 @@
 """What a training config may hold."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -22,6 +23,18 @@ def _absolute(value: Any) -> Any:
     return user_path(value).absolute() if isinstance(value, str | Path) else value
 
 
+def _switch(value: Any) -> Any:
+    """`ema: true` takes the defaults, and `ema: false` is off."""
+    return {"true": {}, "false": None}.get(str(value).lower(), value)
+
+
+def _findable(model: str) -> str:
+    """A folder by its full name, so that the resolved config holds anywhere. A lone word may be a registered name."""
+    return str(folder.absolute()) if os.sep in model and os.path.isdir(folder := user_path(model)) else model  # noqa: PTH112
+
+
+Switch = pydantic.BeforeValidator(_switch)
+ModelName = Annotated[str, pydantic.AfterValidator(_findable)]
 Place = Annotated[Path, pydantic.BeforeValidator(_absolute)]
 Texts = Annotated[list[str], pydantic.BeforeValidator(_listed)]
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -57,7 +70,7 @@ class Lora(Options):
 class RoleConfig(Options):
     """What differs from the run's settings for one role. `optimizer` holds only the options that differ."""
 
-    model: str | None = None
+    model: ModelName | None = None
     attention: str | None = None
     attention_options: dict[str, Any] = {}
     optimizer: dict[str, Any] = {}
@@ -100,7 +113,7 @@ class Validation(Options):
 class Config(Options):
     model_config = pydantic.ConfigDict(protected_namespaces=())
 
-    model: str
+    model: ModelName
     method: str
     data: Annotated[list[Place], pydantic.BeforeValidator(_listed), Field(min_length=1)]
     output: Place
@@ -116,8 +129,8 @@ class Config(Options):
     method_options: dict[str, Any] = {}
     attention: str | None = None
     attention_options: dict[str, Any] = {}
-    sparsity_schedule: SparsitySchedule | None = None
-    lora: Lora | None = None
+    sparsity_schedule: Annotated[SparsitySchedule | None, Switch] = None
+    lora: Annotated[Lora | None, Switch] = None
     roles: dict[str, RoleConfig] = {}
 
     height: PositiveInt | None = None
@@ -127,7 +140,7 @@ class Config(Options):
     micro_batch_size: int | None = Field(default=None, gt=0, le=65536)
     caption_dropout: float = Field(default=0.0, ge=0, le=1)
     optimizer: Optimizer = Optimizer()
-    ema: EMA | None = None
+    ema: Annotated[EMA | None, Switch] = None
 
     device: str | None = None
     dtype: Literal["bfloat16", "float32"] | None = None
