@@ -4,3 +4,4 @@ method_options: {timesteps: [1000, 757, 522]}
 attention: vsa
 attention_options: {sparsity: 0.8}
 output: outputs/demo-dmd2-vsa
+steps: 600
