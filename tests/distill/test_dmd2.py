@@ -109,7 +109,7 @@ def test_roles_have_their_own_backends_optimisers_and_intervals(tiny, tmp_path):
 def test_a_distilled_student_goes_on_at_its_teachers_guidance(tiny, tmp_path, caplog):
     (file := tmp_path / "rows.csv").write_text("caption,num_inference_steps\na ball,40\n")
     options = {"method": "dmd2", "method_options": {"timesteps": "1000, 500"}, "steps": 1}
-    export = runs.train(tiny(), tmp_path, validation={"file": file}, **options)
+    export = runs.train(tiny(), tmp_path, validation={"file": file}, preset="wan2.1-t2v-1.3b", **options)
     unused, untrained = (message for name, _, message in caplog.record_tuples if name == "vcore")
     assert "num_inference_steps are not used" in unused and "never updated the student" in untrained
     roles = {"student": {"model": str(export), "attention": "vsa"}}

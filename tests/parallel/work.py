@@ -55,6 +55,8 @@ def misuse(model, folder):
 
 
 def state_of(trainer):
+    if trainer.job.runtime.device.type == "cuda":  # With Gloo standing in for NCCL, gathering it ends the process.
+        return {}
     return {name: whole(tensor).clone() for name, tensor in trainer.state().items()}
 
 
