@@ -66,6 +66,10 @@ def cases(tiny, hunyuan, stepvideo, tmp_path_factory):
     return cases | {
         "ti2v decoded": ({"model": tiny("ti2v")}, image),
         "experts sharded": ({"model": tiny("i2v-experts"), "placement": "sharded"}, image),
+        "causal guided and decoded": (
+            {"model": tiny(), "model_options": {"sampler": "causal"}, "attention_options": {"window": 3}},
+            {"height": 48, "width": 16, "num_frames": 17, "timesteps": [1000, 500], "guidance_scale": 2, "seed": 0},
+        ),
         "stranger": ({"model": tiny()}, PRIME | {"guidance_scale": 1} | STEPS),
     }
 

@@ -53,6 +53,8 @@ class Planner:
             size = max(size, 4 * max(part.blocks, default=0) * (part.is_dit and store.rewrites(name)))
             working[name] = round(size) + _LEAST_WORKING * (self._runtime.device.type == "cuda")
         used = [[name for name in stage.uses if name in working] for stage in stages]
+        for number in range(1, len(stages)):
+            used[number] += used[number - 1] if stages[number - 1].overlaps else []
         footprints = {name: store.footprints[name] for parts in (*used, store.lent) for name in parts}
         return Demand(footprints, used, working, store.lent)
 

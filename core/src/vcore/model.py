@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-from vcore.attention import Geometry
+from vcore.attention import AttentionBackend, Geometry
 from vcore.checkpoint import Checkpoint
 from vcore.errors import Problem, VcoreError
 from vcore.options import Configurable, Options
@@ -96,6 +96,9 @@ class Model(Configurable, ABC):
     def checkpoint_attention(self) -> str | None:
         """The backend that the checkpoint was trained for, if its tensors show one."""
         return None
+
+    def use_attention(self, backend: AttentionBackend) -> None:
+        """Told once which backend was chosen. Refuse one that the sampler cannot work with."""
 
     def merge_settings(self, layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """Combine settings from the lowest default up to the user's. Override where one setting implies another."""

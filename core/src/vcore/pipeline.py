@@ -124,6 +124,7 @@ class Pipeline:
         if attention == "dense" and kernels == "torch":
             attention_options = {"kernel": "torch", **(attention_options or {})}
         self._attention, self._backend = choose_backend(attention, attention_options, self._defaults.preset, stored)
+        self.model.use_attention(self._backend)
         self._plan = functools.lru_cache(maxsize=8)(self._backend.plan)
 
         self._teacache = None

@@ -120,6 +120,8 @@ class Stage(Configurable, ABC):
     needs: Sequence[Field[Any]] = ()
     provides: Sequence[Field[Any]] = ()
     uses: Sequence[str] = ()
+    overlaps = False
+    """Whether it still needs its parts while the next stage works on its chunks."""
 
     @abstractmethod
     def run(self, state: State, run: Run) -> None:
@@ -159,7 +161,7 @@ class Wrapper(Stage):
 
     def place(self, stages: list[Stage]) -> list[Stage]:
         inner = self.inner = stages[_position(stages, self.wraps)]
-        self.name = inner.name
+        self.name, self.overlaps = inner.name, inner.overlaps or self.overlaps
         self.needs = tuple(dict.fromkeys([*inner.needs, *self.needs]))
         self.provides = tuple(dict.fromkeys([*inner.provides, *self.provides]))
         self.uses = tuple(dict.fromkeys([*inner.uses, *self.uses]))

@@ -1,4 +1,4 @@
-"""Wan2.1 and Wan2.2 for vcore. This module only registers the model; nothing in the package is public."""
+"""Wan2.1 and Wan2.2 for vcore. This module only registers its components; nothing in the package is public."""
 
 from vcore.plugins import Component, hookimpl
 
@@ -10,3 +10,8 @@ VCORE_API = 1
 @hookimpl
 def vcore_models() -> list[Component]:
     return [Component("wan", "vcore_wan.model:Wan", "Wan2.1 and Wan2.2: text or an image to video")]
+
+
+@hookimpl
+def vcore_attention_backends() -> list[Component]:
+    return [Component("causal", "vcore_wan.causal_attention:Causal", "Blocks of frames that see only earlier ones")]

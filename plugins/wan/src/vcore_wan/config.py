@@ -31,6 +31,10 @@ class DiTConfig(Config):
     eps: float = 1e-6
     image_dim: PositiveInt | None = None
     pos_embed_seq_len: PositiveInt | None = None
+    num_frames_per_block: PositiveInt = 3
+    local_attn_size: int = -1
+    sink_size: int = pydantic.Field(0, ge=0)
+    rope_cache_policy: Literal["absolute"] = "absolute"
 
     @property
     def width(self) -> int:

@@ -1,9 +1,10 @@
 """Wan as a vcore model: which checkpoints it takes, and the parts and stages that each needs."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, cast
 
-from vcore.attention import Geometry
+from vcore.attention import AttentionBackend, Geometry
 from vcore.checkpoint import Checkpoint
 from vcore.decoding import Decode
 from vcore.errors import Problem, VcoreError
@@ -16,6 +17,8 @@ from vcore.runtime import Runtime, choose_dtype
 from vcore.sampling import Noise, scheduler_part, scheduler_shift
 from vcore.stage import Stage
 from vcore_wan import encoders, names, presets
+from vcore_wan.causal_attention import Causal, CausalOptions
+from vcore_wan.causal_sampler import Blockwise, CausalNoise
 from vcore_wan.conditioning import EncodeImage, EncodeText
 from vcore_wan.config import DiTConfig, IndexConfig, VAEConfig
 from vcore_wan.decoder import WanDecoder
@@ -24,14 +27,19 @@ from vcore_wan.request import WanRequest
 from vcore_wan.samplers import DMD, EXPERTS, DMDNoise, Scheduled
 from vcore_wan.training import WanTrainable
 
-_PIPELINES = ("WanPipeline", "WanImageToVideoPipeline", "WanDMDPipeline")
+_SAMPLERS = {
+    "WanPipeline": "scheduler",
+    "WanImageToVideoPipeline": "scheduler",
+    "WanDMDPipeline": "dmd",
+    "WanCausalDMDPipeline": "causal",
+}
 _EXPERT_FOLDERS = ("transformer", "transformer_2")
 
 
 class WanOptions(Options):
     """By default the checkpoint decides the sampler, and the VAE has the pipeline's precision."""
 
-    sampler: Literal["scheduler", "dmd"] | None = None
+    sampler: Literal["scheduler", "dmd", "causal"] | None = None
     vae_dtype: Literal["float32", "bfloat16", "float16"] | None = None
 
 
@@ -44,7 +52,7 @@ class Wan(Model):
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
-        return checkpoint.index.get("_class_name") in _PIPELINES
+        return str(checkpoint.index.get("_class_name")) in _SAMPLERS
 
     def __init__(self, checkpoint: Checkpoint, options: Options | None = None) -> None:
         super().__init__(checkpoint, options)
@@ -54,7 +62,7 @@ class Wan(Model):
         folders = _EXPERT_FOLDERS[: 1 if self.boundary is None else 2]
         self.experts = {folder: DiTConfig.read(checkpoint, f"{folder}/config.json") for folder in folders}
         self.dit = self.experts["transformer"]
-        self.sampler = self.options.sampler or ("dmd" if index.pipeline == "WanDMDPipeline" else "scheduler")
+        self.sampler = self.options.sampler or _SAMPLERS[index.pipeline]
 
         latent = self.vae.z_dim
         tasks = {latent: "ti2v" if index.expand_timesteps else "t2v", 2 * latent + self.vae.time_stride: "i2v"}
@@ -68,6 +76,15 @@ class Wan(Model):
         if any(config != self.dit for config in self.experts.values()):
             raise VcoreError(f"{checkpoint.name}: transformer and transformer_2 must have the same configuration")
         self.task = tasks[self.dit.in_channels]
+        if self.sampler == "causal" and self.task != "t2v":
+            raise VcoreError(f"the causal sampler needs a text-to-video transformer, which {checkpoint.name} has not")
+        self._blocks: CausalOptions | None = None
+
+    def use_attention(self, backend: AttentionBackend) -> None:
+        if self.sampler == "causal":
+            if not isinstance(backend, Causal):
+                raise VcoreError("the causal sampler works only with the attention causal")
+            self._blocks = backend.options
 
     @property
     def size_rule(self) -> SizeRule:
@@ -75,19 +92,30 @@ class Wan(Model):
 
     @property
     def takes_image(self) -> Literal["never", "optionally", "always"]:
-        return "always" if self.task == "i2v" else "optionally" if self.task == "ti2v" else "never"
+        # An image can stand for a causal model's first block, if that is one frame.
+        optional = self.task == "ti2v" or (self._blocks is not None and len(self._blocks.blocks(2)) == 2)
+        return "always" if self.task == "i2v" else "optionally" if optional else "never"
 
     def presets(self) -> Sequence[Preset]:
-        return presets.fitting(self.task, len(self.experts), self.dit.width, self.sampler)
+        found, dit = presets.fitting(self.task, len(self.experts), self.dit.width, self.sampler), self.dit
+        if self.sampler != "causal":
+            return found
+        window = dit.local_attn_size if dit.local_attn_size > 0 else presets.CAUSAL_WINDOW
+        blocks = {"frames_per_block": dit.num_frames_per_block, "window": window, "sink": dit.sink_size}
+        blocks |= {} if self.boundary is None else {"first_block": 1}
+        return [dataclasses.replace(preset, attention_options={"causal": blocks}) for preset in found]
 
     def checkpoint_settings(self) -> Mapping[str, Any]:
         if self.sampler == "dmd":
             # These models were distilled at one shift, whatever the scheduler file that they inherited says.
             return presets.DMD_SETTINGS
-        shift = scheduler_shift(self.checkpoint)
-        return {} if shift is None else {"flow_shift": shift}
+        shift, timesteps = scheduler_shift(self.checkpoint), presets.CAUSAL_TIMESTEPS[len(self.experts)]
+        settings = {"timesteps": timesteps, "guidance_scale": 1} if self.sampler == "causal" else {}
+        return settings if shift is None else {**settings, "flow_shift": shift}
 
     def checkpoint_attention(self) -> str | None:
+        if self.sampler == "causal":
+            return "causal"
         return "vsa" if any(".to_gate_compress." in n for n in self.checkpoint.tensor_names("transformer")) else None
 
     def merge_settings(self, layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -99,7 +127,7 @@ class Wan(Model):
         request = cast(WanRequest, request)
         if request.guidance_scale_2 is not None and self.boundary is None:
             yield Problem("guidance_scale_2", "none, since this model has one expert", f"{request.guidance_scale_2:g}")
-        yield from request.check_timesteps(self.sampler == "dmd")
+        yield from request.check_timesteps(self.sampler != "scheduler")
 
     def latent_shape(self, request: Request) -> tuple[int, ...]:
         frames, stride = (request.num_frames - 1) // self.vae.time_stride + 1, self.vae.space_stride
@@ -117,9 +145,22 @@ class Wan(Model):
             choose_dtype(self.options.vae_dtype or runtime.dtype).itemsize,
         )
         plane = pixels // (self.vae.patch_size or 1) ** 2 * itemsize
-        return {
+        sizes = {
             "decoder": (75 if self.vae.is_residual else 52) * plane * (self.vae.decoder_base_dim or self.vae.base_dim),
             "vae_encoder": 70 * plane * self.vae.base_dim + 3 * itemsize * pixels * request.num_frames,
+        }
+        if self._blocks is None:
+            return sizes
+        # The KV caches of all experts and branches, and one block's activations, lie beside the decoder's.
+        (frames, height, width), caches = self.geometry(request).grid, len(self.experts) * (1 + request.guided)
+        kept = (
+            2 * caches * self.dit.num_layers * self._blocks.cached_frames(frames) + 17 * self._blocks.frames_per_block
+        )
+        together = sizes["decoder"] + kept * height * width * self.dit.width * runtime.dtype.itemsize
+        return {
+            "vae_encoder": 70 * plane * self.vae.base_dim,
+            "decoder": sizes["decoder"],
+            **dict.fromkeys(EXPERTS, together),
         }
 
     def parts(self, runtime: Runtime) -> Mapping[str, Part]:
@@ -135,7 +176,9 @@ class Wan(Model):
         }
         for name, (folder, config) in zip(EXPERTS, self.experts.items(), strict=False):
             parts[name] = Weights(folder, WanDiT(config), names.DIT, float32=FLOAT32, other_names=names.OTHER_NAMES)
-        if self.task != "t2v":
+        if self.sampler == "causal":  # Its file names a scheduler of FastVideo's own, and only its shift is used.
+            del parts["scheduler"]
+        if self.takes_image != "never":
             parts["vae_encoder"] = encoders.vae_encoder(self.checkpoint, vae_dtype)
         if self.dit.image_dim:
             parts |= {
@@ -145,6 +188,10 @@ class Wan(Model):
         return parts
 
     def stages(self) -> list[Stage]:
-        image = [] if self.task == "t2v" else [EncodeImage(self.vae, self.task == "i2v", bool(self.dit.image_dim))]
+        image = (
+            [] if self.takes_image == "never" else [EncodeImage(self.vae, self.task == "i2v", bool(self.dit.image_dim))]
+        )
+        if self.sampler == "causal":
+            return [EncodeText(), *image, CausalNoise(), Blockwise(self.boundary, bool(image)), Decode()]
         noise, sampler = (DMDNoise, DMD) if self.sampler == "dmd" else (Noise, Scheduled)
         return [EncodeText(), *image, noise(), sampler(self.boundary, bool(image)), Decode()]

@@ -15,6 +15,9 @@ NEGATIVE_PROMPT = (
     "形态畸形的肢体，手指融合，静止不动的画面，杂乱的背景，三条腿，背景人很多，倒着走"
 )
 DMD_SETTINGS = {"timesteps": (1000, 757, 522), "guidance_scale": 1, "flow_shift": 8}
+CAUSAL_TIMESTEPS = {1: (1000, 750, 500, 250), 2: (1000, 850, 700, 550, 350, 275, 200, 125)}
+# The clips that causal models are trained on have this many latent frames.
+CAUSAL_WINDOW = 21
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,16 @@ _FASTWAN_5B = _preset(
     "FastVideo/FastWan2.2-TI2V-5B-FullAttn-Diffusers",
     "FastVideo/FastWan2.2-TI2V-5B-Diffusers",
 )
+_SFWAN_1B = _preset("sfwan2.1-t2v-1.3b", _480P, 16, "wlsaidhi/SFWan2.1-T2V-1.3B-Diffusers", flow_shift=5)
+_SFWAN_A14B = _preset(
+    "sfwan2.2-a14b",
+    (81, 448, 832),
+    16,
+    "FastVideo/SFWan2.2-I2V-A14B-Preview-Diffusers",
+    "FastVideo/CausalWan2.2-I2V-A14B-Preview-Diffusers",
+    "rand0nmr/SFWan2.2-T2V-A14B-Diffusers",
+    flow_shift=12,
+)
 
 PUBLISHED = (
     Published("t2v", 1, 1536, _wan("Wan2.1-T2V-1.3B", _480P, 16, 50, 3, 5)),
@@ -60,12 +73,14 @@ PUBLISHED = (
     Published("ti2v", 1, 3072, _wan("Wan2.2-TI2V-5B", _704P, 24, 50, 5, 5)),
     Published("t2v", 1, 1536, _FASTWAN_1B, "dmd"),
     Published("ti2v", 1, 3072, _FASTWAN_5B, "dmd"),
+    Published("t2v", 1, 1536, _SFWAN_1B, "causal"),
+    Published("t2v", 2, 5120, _SFWAN_A14B, "causal"),
 )
 
 
 def fitting(task: str, experts: int, width: int, sampler: str) -> list[Preset]:
     """The presets for a checkpoint, narrowed by each trait for which any is left."""
-    found = [entry for entry in PUBLISHED if entry.task == task]
+    found = [x for x in PUBLISHED if x.task == task and (x.sampler == "causal") == (sampler == "causal")]
     for trait, value in (("experts", experts), ("width", width), ("sampler", sampler)):
         found = [entry for entry in found if getattr(entry, trait) == value] or found
     # Sizes and steps are a fair guess for another network. TeaCache's coefficients are not.

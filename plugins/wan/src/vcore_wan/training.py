@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vcore.attention import Attention
 from vcore.decoding import to_uint8
-from vcore.errors import Problem
+from vcore.errors import Problem, VcoreError
 from vcore.few_steps import few_step_settings
 from vcore.parts import Part
 from vcore.runtime import Runtime, choose_dtype
@@ -53,6 +53,8 @@ class WanTrainable(Trainable):
 
     def encode_image(self, pixels: Tensor, encoders: Encoders) -> Row:
         """I2V takes the first frame followed by mid-grey ones, and TI2V the frame alone."""
+        if self.model.task == "t2v":
+            raise VcoreError("a causal model's first frame needs no columns of its own, so leave out --i2v")
         first = F.pad(pixels[:, :1], (0, 0, 0, 0, 0, pixels.shape[1] - 1 if self.model.task == "i2v" else 0))
         row = {FIRST_FRAME: self.normalise(self.encode_video(first, encoders))}
         if self.model.dit.image_dim:

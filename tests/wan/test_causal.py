@@ -1,0 +1,167 @@
+import itertools
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+import vcore
+from tests.helpers import edit_json, error, picture
+from vcore.attention import Attention, AttentionBackend, Call, Case, Geometry
+from vcore.dense import Dense
+from vcore_wan.causal_attention import CLIP_FRAMES, Causal, CausalOptions
+
+SIZE = {"height": 32, "width": 48, "num_frames": 29, "seed": 0}
+LAYOUTS = [
+    {},
+    {"window": 4},
+    {"window": 5, "sink": 1},
+    {"first_block": 1, "window": 4, "sink": 2, "frames_per_block": 2},
+]
+
+
+class Masked(AttentionBackend):
+    """The rule as a mask between all tokens."""
+
+    def __init__(self, frames_per_block=3, first_block=None, window=None, sink=0):
+        super().__init__()
+        self.rule = frames_per_block, first_block or frames_per_block, window or math.inf, sink
+
+    def kernel(self, case):
+        return "mask"
+
+    def attend(self, q, k, v, call):
+        (block, first, window, sink), frames = self.rule, call.plan.case.geometry.grid[0]
+        frame = torch.arange(frames).repeat_interleave(q.shape[1] // frames)
+        end = (first + ((frame - first).div(block, rounding_mode="floor") + 1).clamp_min(0) * block).clamp_max(frames)[
+            :, None
+        ]
+        mask = (frame < end) & ((frame < sink) | (frame >= end - (window - sink)))
+        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), mask).transpose(1, 2)
+
+
+def handle(backend, frames, first=0, state=None, size=(2, 3)):
+    plan = backend.plan(Case(Geometry((frames, *size), 2, 3, 16, first), torch.device("cpu"), torch.float32))
+    return Attention(backend, plan, state={} if state is None else state)
+
+
+def as_published(folder, target, shift):
+    shutil.copytree(folder, target)
+    edit_json(target / "model_index.json", _class_name="WanCausalDMDPipeline")
+    scheduler = {"_class_name": "SelfForcingFlowMatchScheduler", "shift": shift, "extra_one_step": True}
+    (target / "scheduler/scheduler_config.json").write_text(json.dumps(scheduler))
+    for config in target.glob("transformer*/config.json"):
+        edit_json(config, _class_name="CausalWanTransformer3DModel", local_attn_size=5, sink_size=1)
+    return target
+
+
+@given(st.integers(1, 12), st.integers(1, 3), st.integers(1, 3), st.integers(0, 3), st.integers(0, 4), st.booleans())
+def test_the_cache_and_the_whole_clip_follow_the_mask(frames, block, first, sink, spare, rolls):
+    layout = {"frames_per_block": block, "first_block": first}
+    layout |= {"window": sink + max(block, first) + spare, "sink": sink} if rolls else {}
+    backend, state = Causal(CausalOptions(**layout)), {CLIP_FRAMES: frames}
+    q, k, v = torch.randn(3, 2, 2 * frames, 3, 4, generator=torch.Generator().manual_seed(frames))
+
+    def attend(backend, run, state):
+        plan = handle(backend, len(run), run.start, size=(1, 2)).plan
+        return backend.attend(
+            *(x[:, 2 * run.start : 2 * run.stop] for x in (q, k, v)), Call(plan, 0, 0, None, None, 0, state)
+        )
+
+    expected = attend(Masked(**layout), range(frames), {})
+    assert error(attend(backend, range(frames), {}), expected) < 1e-5
+    assert error(torch.cat([attend(backend, run, state) for run in backend.options.blocks(frames)], 1), expected) < 1e-5
+    assert state[0].shape[2] == min(frames, layout.get("window", frames))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@torch.no_grad()
+def test_the_dit_block_by_block_equals_one_masked_forward(tiny, layout):
+    dit, backend = vcore.load(tiny(), device="cpu").part("dit"), Causal(CausalOptions(**layout))
+    latents, context, state = torch.randn(1, 4, 11, 4, 6), dit.context(torch.randn(1, 3, 24)), {CLIP_FRAMES: 11}
+    blocks = backend.options.blocks(11)
+    timesteps = torch.tensor([[90.0 * number for number, block in enumerate(blocks) for _ in block]])
+    parts = [
+        dit(
+            latents[:, :, run.start : run.stop],
+            timesteps[:, run.start],
+            context,
+            handle(backend, len(run), run.start, state),
+        )
+        for run in blocks
+    ]
+    assert error(torch.cat(parts, 2), dit(latents, timesteps, context, handle(Masked(**layout), 11))) < 1e-5
+    one_block = handle(Causal(CausalOptions(frames_per_block=11)), 11, state={CLIP_FRAMES: 11})
+    assert error(*(dit(latents, timesteps, context, x) for x in (one_block, handle(Dense(), 11)))) < 1e-5
+
+
+@torch.no_grad()
+def sampled_without_a_cache(pipe, timesteps, shift, image, **layout):
+    """Each pass is over all frames so far, with the finished ones at timestep 0."""
+    generator, text = torch.Generator().manual_seed(0), pipe.part("tokenizer")("a ball", return_tensors="pt").input_ids
+    noise, text = torch.randn(1, 4, 8, 4, 6, generator=generator), pipe.part("text_encoder")(text).last_hidden_state
+    sigmas, boundary = [shift * t / (1000 + (shift - 1) * t) for t in timesteps], (pipe.model.boundary or 0) / 1000
+    edge = min((shift * j / (1000 + (shift - 1) * j) for j in range(1, 1001)), key=lambda x: abs(x - boundary))
+    done = noise[:, :, :0] if image is None else image
+    for start, end in itertools.pairwise([1, 4, 7, 8] if image is not None else [0, 3, 6, 8]):
+        x = noise[:, :, start:end]
+        for sigma, following in zip(sigmas, [*sigmas[1:], 0], strict=True):
+            dit = pipe.part("dit" if sigma >= boundary else "dit_2")
+            times = torch.tensor([[0.0] * start + [1000 * sigma] * (end - start)])
+            v = dit(torch.cat([done, x], 2), times, dit.context(text), handle(Masked(**layout), end))[:, :, start:]
+            e = torch.randn(1, end - start, 4, 4, 6, generator=generator).transpose(1, 2) if following else 0
+            if boundary and sigma >= boundary:
+                y, a = x - (sigma - edge) * v, (1 - following) / (1 - edge)
+                x = a * y + math.sqrt(following**2 - (a * edge) ** 2) * e if following >= boundary else y
+            else:
+                x = (1 - following) * (x - sigma * v) + following * e
+        done = torch.cat([done, x], 2)
+    return done
+
+
+def test_a_causal_checkpoint_needs_no_flags_and_streams_its_blocks(tiny, tmp_path, cli):
+    pipe, seen = vcore.load(folder := as_published(tiny(), tmp_path / "model", 5), device="cpu"), []
+    video = pipe.generate("a ball", **SIZE)
+    expected = sampled_without_a_cache(pipe, [1000, 750, 500, 250], 5, None, window=5, sink=1)
+    assert video.frames.shape == (29, 32, 48, 3) and error(video.latents, expected) < 1e-5
+    stream = pipe.stream("a ball", **SIZE, callback=seen.append)
+    assert np.array_equal(next(stream), video.frames[:1])
+    assert [(x.done, x.total) for x in seen if x.stage == "denoise"] == [(step, 12) for step in (1, 2, 3, 4)]
+    assert "only with the attention causal" in cli("run", "a ball", "-m", folder, "--attention", "dense")[2]
+    assert "must hold the sink and a block" in cli("run", "a ball", "-m", folder, "--set", "attention.window=3")[2]
+    with pytest.raises(vcore.VcoreError, match="from text alone"):
+        pipe.request("a ball", image=picture())
+
+
+def test_two_experts_go_on_from_an_image_with_caches_of_their_own(tiny, tmp_path):
+    folder = as_published(tiny("t2v-experts"), tmp_path / "model", 12)
+    edit_json(folder / "model_index.json", boundary_ratio=0.875)
+    pipe = vcore.load(folder, device="cpu")
+    latents, timesteps = pipe.denoise("a ball", **SIZE, image=picture()), [1000, 850, 700, 550, 350, 275, 200, 125]
+    assert (
+        error(latents, sampled_without_a_cache(pipe, timesteps, 12, latents[:, :, :1], first_block=1, window=5, sink=1))
+        < 1e-5
+    )
+    taking_turns = vcore.load(folder, device="cpu", placement="turns")
+    assert torch.equal(taking_turns.generate("a ball", **SIZE, image=picture()).latents, latents)
+    assert not torch.equal(pipe.denoise("a ball", **SIZE)[:, :, :1], latents[:, :, :1])
+
+
+def test_later_noise_never_changes_earlier_frames(tiny):
+    pipe, noise = vcore.load(tiny(), device="cpu", model_options={"sampler": "causal"}), torch.randn(1, 4, 8, 4, 6)
+    other = torch.cat([noise[:, :, :3], torch.randn(1, 4, 5, 4, 6)], 2)
+    first, second = (pipe.generate("a ball", **SIZE, latents=x, guidance_scale=2).frames for x in (noise, other))
+    assert np.array_equal(first[:9], second[:9]) and not np.array_equal(first[9], second[9])
+
+
+def test_a_window_runs_past_the_rope_table_in_the_same_memory(tiny):
+    options = {"model_options": {"sampler": "causal"}, "attention_options": {"frames_per_block": 100, "window": 200}}
+    pipe = vcore.load(tiny(), device="cpu", validators={"limits": {"max_frames": 5000}}, **options)
+    short, long = (pipe.request("a ball", height=16, width=16, num_frames=n, timesteps=[1000]) for n in (801, 4401))
+    assert pipe.memory(short) == pipe.memory(long)
+    assert (latents := pipe.denoise(long)).shape[2] == 1101 and latents.isfinite().all()
