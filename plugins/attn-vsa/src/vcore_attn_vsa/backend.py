@@ -65,7 +65,7 @@ class VSA(AttentionBackend):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
         tiling, options, gate = cast(VSAPlan, call.plan).tiling, self.options, call.per_token
-        if gate is None and call.weights is not None:
-            raise ValueError("VSA's gates need the block's input, which this model does not pass")
+        if gate is None and call.weights is not None:  # A backend that wraps this one may not pass `per_token` on.
+            gate = call.weights(call.hidden).unflatten(-1, (-1, q.shape[-1])).narrow(2, call.head_offset, q.shape[2])
         kept = tiles_kept(tiling, options.sparsity, options.budget)
         return attend_in_tile_order(q, k, v, gate, tiling, kept, None, options.kernel, with_coarse=gate is not None)
