@@ -64,7 +64,7 @@ def test_a_dense_checkpoint_runs_with_zero_gates_and_a_warning(tiny, caplog):
 
 def test_a_backend_that_wraps_vsa_gets_its_gates_from_the_blocks_input(fastwan, monkeypatch):
     settings = {"height": 32, "width": 48, "num_frames": 5, "seed": 0}
-    pipe = vcore.load(fastwan, device="cpu")
+    pipe = vcore.load(fastwan[0], device="cpu")
     expected = pipe.denoise("a ball", **settings)
     monkeypatch.setattr(pipe.attention[1], "per_token", lambda *_: None)
     assert torch.equal(pipe.denoise("a ball", **settings), expected)
