@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from vcore.errors import OutOfMemory, VcoreError
-from vcore.files import parse_json, user_path
+from vcore.files import check_version, parse_json, user_path
 from vcore.model import Model
 from vcore.request import Request
 from vcore.stage import LATENTS, Run, Stage, State
@@ -51,8 +51,7 @@ def read_record(path: Path) -> dict[str, Any]:
     record = parse_json(read_metadata(path).get("vcore", "null"), path)
     if not isinstance(record, dict) or "latents" not in read_header(path):
         raise VcoreError(f"{path} does not hold latents that vcore saved")
-    if record.get("version") != VERSION:
-        raise VcoreError(f"{path} is of version {record.get('version')!r:.20}, and this vcore reads version {VERSION}")
+    check_version(record.get("version"), VERSION, path)
     if not isinstance(record.get("source"), str) or not isinstance(record.get("settings"), dict):
         raise VcoreError(f"{path} has a damaged record of its settings")
     return record

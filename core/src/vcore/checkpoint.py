@@ -106,6 +106,11 @@ class Checkpoint:
             return list(names)
         return _hub.tensor_names(self.hub_id, self.folder.name, f"{part}/{_WEIGHTS[0]}")
 
+    def trained_attention(self, part: str) -> str | None:
+        """The attention backend whose own weights lie among a part's tensors."""
+        names, marks = self.tensor_names(part), hints()["tensors of attention backends"]
+        return next((backend for backend, mark in marks.items() if any(mark in name for name in names)), None)
+
     def fingerprint(self) -> str:
         """Tells checkpoints apart however they are named, by a hub's commit or by samples of a folder's files."""
         if self.hub_id and not self.single_files:

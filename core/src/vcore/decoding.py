@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
@@ -15,7 +16,7 @@ from vcore.errors import OutOfMemory
 from vcore.parallel.groups import ALONE
 from vcore.stage import FRAMES, LATENTS, Frames, Run, Stage, State, T
 
-__all__ = ["ALONE", "Decode", "Decoder", "Share", "to_uint8"]
+__all__ = ["ALONE", "Decode", "Decoder", "Share", "exact_convolutions", "to_uint8"]
 
 log = logging.getLogger("vcore")
 
@@ -41,6 +42,11 @@ class Decoder(Protocol):
 
         `cache` starts empty and is passed again with the clip's later latents.
         """
+
+
+def exact_convolutions() -> AbstractContextManager[Any]:
+    """cuDNN would otherwise do float32 convolutions with ten bits of precision."""
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 
 
 def to_uint8(pixels: Tensor) -> Tensor:

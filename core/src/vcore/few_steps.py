@@ -11,7 +11,7 @@ from torch import Tensor
 from vcore.errors import Problem
 from vcore.request import Request
 
-__all__ = ["FewStepRequest", "counting_steps", "few_step_settings", "take_few_steps"]
+__all__ = ["FewStepRequest", "counting_steps", "few_step_settings", "nearest_level", "take_few_steps", "warped"]
 
 log = logging.getLogger("vcore")
 
@@ -48,7 +48,17 @@ def counting_steps(layers: Sequence[Mapping[str, Any]], few_steps: bool) -> Iter
 
 def few_step_settings(timesteps: Sequence[float]) -> dict[str, Any]:
     """For the vcore.json of a student that was trained at these timesteps."""
-    return {"sampler": "dmd", "timesteps": list(timesteps), "flow_shift": 1}
+    return {"sampler": "dmd", "timesteps": list(timesteps), "num_inference_steps": len(timesteps), "flow_shift": 1}
+
+
+def warped(timestep: float, shift: float) -> float:
+    """A timestep's noise level under a flow shift."""
+    return shift * timestep / (1000 + (shift - 1) * timestep)
+
+
+def nearest_level(level: float, shift: float) -> float:
+    """Among the thousand noise levels that a model was trained on."""
+    return min((warped(j, shift) for j in range(1000, 0, -1)), key=lambda other: abs(other - level))
 
 
 def take_few_steps(
@@ -59,9 +69,7 @@ def take_few_steps(
 ) -> Iterator[Tensor]:
     """The latents after each step. `velocity`, noise minus video, takes the latents, timestep and step's number."""
     timesteps, shift = request.timesteps or (), request.flow_shift or 1
-    # A timestep's noise level is the nearest of the thousand that the model was trained on.
-    levels = [shift * j / (1000 + (shift - 1) * j) for j in range(1000, 0, -1)]
-    sigmas = [min(levels, key=lambda level: abs(level - timestep / 1000)) for timestep in timesteps]
+    sigmas = [nearest_level(timestep / 1000, shift) for timestep in timesteps]
     for step, timestep in enumerate(timesteps):
         latents = latents - sigmas[step] * velocity(latents, timestep, step)
         if step + 1 < len(timesteps):

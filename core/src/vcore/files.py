@@ -20,6 +20,7 @@ __all__ = [
     "atomic_folder",
     "atomic_write",
     "cache_folder",
+    "check_version",
     "check_writable",
     "parse_json",
     "read_json",
@@ -104,6 +105,12 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value := parse_json(read_text(path), path), dict):
         raise VcoreError(f"{path} must hold a JSON object, not {type(value).__name__}")
     return value
+
+
+def check_version(found: object, version: object, path: Path) -> None:
+    """Refuse a stored format of another version."""
+    if found != version:
+        raise VcoreError(f"{path} is of version {found!r:.20}, and this vcore reads version {version}")
 
 
 def _exists(path: Path) -> VcoreError:

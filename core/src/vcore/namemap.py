@@ -99,12 +99,17 @@ class NameMap:
         shapes = {name: tuple(tensor.shape) for name, tensor in ours.items()}
         return [piece for name in shapes for piece in self._pieces(name, shapes)]
 
+    def by_stored(self, ours: Mapping[str, Tensor]) -> dict[str, list[Piece]]:
+        """The pieces of each stored tensor, in the order of its rows."""
+        groups: dict[str, list[Piece]] = {}
+        for piece in sorted(self.pieces(ours), key=lambda piece: piece.stored_row):
+            groups.setdefault(piece.stored, []).append(piece)
+        return groups
+
     def to_stored(self, ours: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A module's state under the checkpoint's names."""
-        groups: dict[str, list[Tensor]] = {}
-        for piece in sorted(self.pieces(ours), key=lambda piece: piece.stored_row):
-            groups.setdefault(piece.stored, []).append(_cut(ours[piece.ours], piece.our_row, piece.rows))
-        return {name: _join(parts) for name, parts in groups.items()}
+        groups = self.by_stored(ours).items()
+        return {name: _join([_cut(ours[x.ours], x.our_row, x.rows) for x in pieces]) for name, pieces in groups}
 
     def from_stored(self, stored: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A checkpoint's tensors under the names, and in the shapes, of the state `like`."""

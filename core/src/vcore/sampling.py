@@ -15,6 +15,7 @@ from vcore.stage import NOISE, Run, Stage, State
 
 __all__ = [
     "Noise",
+    "draw_by_frame",
     "draw_noise",
     "guide",
     "guided",
@@ -32,6 +33,12 @@ def draw_noise(shape: Sequence[int], run: Run, dtype: torch.dtype = torch.float3
     device = run.runtime.device
     noise = torch.randn(tuple(shape), generator=run.generator, dtype=dtype, pin_memory=device.type == "cuda")
     return noise.to(device, non_blocking=True)
+
+
+def draw_by_frame(shape: Sequence[int], run: Run, dtype: torch.dtype) -> Tensor:
+    """Float32 noise in the latents' shape, drawn with frames before channels, as some publishers' code does."""
+    batch, channels, frames, *size = shape
+    return draw_noise((batch, frames, channels, *size), run, dtype).transpose(1, 2).float()
 
 
 class Noise(Stage):

@@ -71,8 +71,7 @@ def assign(values: dict[str, Any], key: object, value: Any) -> None:
         values.setdefault(last, {})
 
 
-def read_config(path: Path) -> Any:
-    """JSON or TOML by its suffix, and otherwise YAML, whose values all stay text."""
+def _parse(path: Path) -> Any:
     text, suffix = read_text(path), path.suffix.lower()
     if suffix == ".json":
         return parse_json(text, path)
@@ -84,6 +83,15 @@ def read_config(path: Path) -> Any:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise VcoreError(f"{path} is not valid TOML: {error}") from None
+
+
+def read_config(path: Path, version: int) -> dict[str, Any]:
+    """JSON or TOML by its suffix, and otherwise YAML, whose values all stay text. It need not state its version."""
+    if not isinstance(stored := _parse(path), dict):
+        raise VcoreError(f"{path} must hold `name: value` pairs")
+    if str(found := stored.pop("version", version)) != str(version):
+        raise VcoreError(f"{path} is of version {found!r:.20}, and this vcore reads version {version}")
+    return stored
 
 
 def _beside(folder: Path, key: str, value: Any) -> Any:
@@ -105,10 +113,7 @@ def _beside(folder: Path, key: str, value: Any) -> Any:
 
 
 def _merge(values: dict[str, Any], path: Path) -> None:
-    if not isinstance(stored := read_config(path), dict):
-        raise VcoreError(f"{path} must hold `name: value` pairs")
-    if str(version := stored.pop("version", VERSION)) != str(VERSION):
-        raise VcoreError(f"{path} is of version {version!r:.20}, and this vcore reads version {VERSION}")
+    stored = read_config(path, VERSION)
     names = [setting_name(key) for key, value in stored.items() if not isinstance(value, dict)]
     if twice := sorted({name for name in names if names.count(name) > 1}):
         raise VcoreError(f"{path} gives {listing(twice)} twice, under different names")

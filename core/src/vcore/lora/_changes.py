@@ -38,10 +38,7 @@ class Target:
 
     def tensors(self, naming: str) -> dict[str, list[Piece]]:
         """The pieces of each stored tensor."""
-        found: dict[str, list[Piece]] = {}
-        for piece in self.namings[naming].pieces(self.parameters):
-            found.setdefault(piece.stored, []).append(piece)
-        return found
+        return self.namings[naming].by_stored(self.parameters)
 
 
 def merge(parameter: Tensor, changes: Iterable[Change]) -> Tensor:

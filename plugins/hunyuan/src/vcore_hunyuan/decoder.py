@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from vcore.checkpoint import Checkpoint
 from vcore.configs import build_from
-from vcore.decoding import ALONE, Share
+from vcore.decoding import ALONE, Share, exact_convolutions
 from vcore.request import Request
 from vcore_hunyuan.config import VAEConfig
 
@@ -30,7 +30,7 @@ class HunyuanDecoder(nn.Module):
         self.vae.use_tiling, self.vae.use_framewise_decoding = tiling, False
 
     def _window(self, latents: Tensor) -> Tensor:
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with exact_convolutions():
             pixels = self.vae.decode((latents / self.config.scaling_factor).to(self.vae.dtype)).sample
         return pixels[0].permute(1, 2, 3, 0)
 

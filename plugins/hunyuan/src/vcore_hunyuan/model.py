@@ -67,7 +67,7 @@ class Hunyuan(Model):
         return {} if shift is None else {"flow_shift": shift}
 
     def checkpoint_attention(self) -> str | None:
-        return "vsa" if any(".to_gate_compress." in n for n in self.checkpoint.tensor_names("transformer")) else None
+        return self.checkpoint.trained_attention("transformer")
 
     def merge_settings(self, layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         return super().merge_settings(list(counting_steps(layers, self.options.sampler == "dmd")))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vcore.attention import Attention
 from vcore.configs import build_from
+from vcore.decoding import exact_convolutions
 from vcore.errors import Problem
 from vcore.few_steps import few_step_settings
 from vcore.namemap import NameMap
@@ -56,7 +57,7 @@ class HunyuanTrainable(Trainable):
 
     def encode_video(self, pixels: Tensor, encoders: Encoders) -> Tensor:
         vae = encoders.parts["vae_encoder"]
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with exact_convolutions():
             return vae.encode(pixels[None].to(vae.device, vae.dtype)).latent_dist.mode()[0].float()
 
     def normalise(self, latents: Tensor) -> Tensor:

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vcore.decoding import ALONE, Share
+from vcore.decoding import ALONE, Share, exact_convolutions
 from vcore.errors import VcoreError
 from vcore_stepvideo.config import CHUNK_LATENTS, VAEConfig
-from vcore_stepvideo.vae_layers import CausalConv, FrameConv, GroupNorm, History, Middle, exact_convolutions, res_blocks
+from vcore_stepvideo.vae_layers import CausalConv, FrameConv, GroupNorm, History, Middle, res_blocks
 
 
 def _doubled(x: Tensor, times: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vcore.few_steps import take_few_steps
-from vcore.sampling import Noise, draw_noise, guided
+from vcore.sampling import Noise, draw_by_frame, guided
 from vcore.stage import LATENTS, NOISE, Run, Stage, State
 from vcore_stepvideo.conditioning import TEXT
 from vcore_stepvideo.encoders import Text
@@ -22,8 +22,7 @@ class StepVideoNoise(Noise):
     """As StepFun's code draws it, whatever the pipeline's precision: frames before channels, in bfloat16."""
 
     def draw(self, run: Run) -> Tensor:
-        batch, channels, frames, height, width = run.model.latent_shape(run.request)
-        return draw_noise((batch, frames, channels, height, width), run, torch.bfloat16).transpose(1, 2).float()
+        return draw_by_frame(run.model.latent_shape(run.request), run, torch.bfloat16)
 
 
 def schedule(steps: int, shift: float, reverse: bool) -> list[float]:

@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vcore.decoding import exact_convolutions
 from vcore.errors import VcoreError
 from vcore_stepvideo.config import CHUNK_FRAMES, SPACE_STRIDE, VAEConfig
-from vcore_stepvideo.vae_layers import CausalConv, FrameConv, GroupNorm, History, Middle, exact_convolutions, res_blocks
+from vcore_stepvideo.vae_layers import CausalConv, FrameConv, GroupNorm, History, Middle, res_blocks
 
 
 def _folded(x: Tensor) -> Tensor:

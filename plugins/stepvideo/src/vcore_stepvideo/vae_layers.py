@@ -6,8 +6,7 @@ frames, with a `History` that carries the last two frames of each convolution's 
 
 import itertools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, cast
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -17,11 +16,6 @@ History = dict[nn.Module, Tensor]
 
 # Past this, cuDNN's fast kernels cannot index a tensor.
 MAX_ELEMENTS = 2**31 - 1
-
-
-def exact_convolutions() -> AbstractContextManager[Any]:
-    """cuDNN would otherwise do float32 convolutions with ten bits of precision."""
-    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 
 
 def to_channels_last(module: nn.Module) -> None:

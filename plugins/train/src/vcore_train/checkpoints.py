@@ -22,7 +22,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystem
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from vcore.errors import VcoreError, listing
-from vcore.files import atomic_folder, read_json
+from vcore.files import atomic_folder, check_version, read_json
 from vcore.parallel.groups import Group
 
 log = logging.getLogger("vcore")
@@ -98,8 +98,7 @@ def latest(folder: Path) -> Path | None:
 def check_resumable(path: Path, run: Mapping[str, Any]) -> int:
     """The checkpoint's step, if it belongs to a run like this one."""
     record = read_record(path)
-    if record.get("version") != VERSION:
-        raise VcoreError(f"{path} is of version {record.get('version')!r:.20}, and this vcore reads version {VERSION}")
+    check_version(record.get("version"), VERSION, path)
     if changed := [name for name, value in run.items() if record["run"].get(name) != value]:
         was = ", ".join(f"{name} was {record['run'].get(name)!r:.60}" for name in changed)
         raise VcoreError(

@@ -39,10 +39,7 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
 def _merge(values: dict[str, Any], path: Path, children: Sequence[Path]) -> None:
     if path.resolve() in children or len(children) >= MAX_DEPTH:
         raise VcoreError(f"{path} extends itself, or more than {MAX_DEPTH} files extend one another")
-    if not isinstance(stored := read_config(path), dict):
-        raise VcoreError(f"{path} must hold `name: value` pairs")
-    if str(version := stored.pop("version", VERSION)) != str(VERSION):
-        raise VcoreError(f"{path} is of version {version!r:.20}, and this vcore reads version {VERSION}")
+    stored = read_config(path, VERSION)
     parents = stored.pop("extends", None) or []
     for parent in parents if isinstance(parents, list) else [parents]:
         _merge(values, path.parent / user_path(str(parent).replace("\\", "/")), [*children, path.resolve()])

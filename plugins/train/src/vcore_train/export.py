@@ -52,9 +52,6 @@ def _stored_tensors(
 ) -> Iterator[tuple[str, Tensor]]:
     """Under the checkpoint's names, on the host. The ranks gather one parameter at a time."""
     part, parameters = network.part, dict(network.dit.named_parameters())
-    groups: dict[str, list[Piece]] = {}
-    for piece in sorted(part.names.pieces(parameters), key=lambda piece: piece.stored_row):
-        groups.setdefault(piece.stored, []).append(piece)
 
     @functools.lru_cache(maxsize=1)
     def gathered(name: str) -> Tensor:
@@ -64,7 +61,7 @@ def _stored_tensors(
     def rows(piece: Piece) -> Tensor:
         return gathered(piece.ours)[piece.our_row :][: piece.rows].to("cpu")
 
-    for name, pieces in groups.items():
+    for name, pieces in part.names.by_stored(parameters).items():
         yield name, torch.cat([rows(piece) for piece in pieces])
     stored = part.stored(network.role.pipe.checkpoint)
     yield from ((name, read_tensor(stored[name])) for name in stored if part.names.is_unused(name))

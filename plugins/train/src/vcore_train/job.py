@@ -100,7 +100,6 @@ class Job:
         if not (wanted := self.config.validation):
             return []
         fixed = {name: value for name, value in self._sampling.items() if name != "sampler"}
-        fixed |= {"num_inference_steps": len(self.method.few_steps)} if self.method.few_steps else {}
         for name in wanted.settings.keys() & fixed.keys():
             raise VcoreError(f"validation.settings: a few-step student's {name} is set by its training")
         settings = {**self.defaults.model_dump(include={*_SIZE, "fps"}), "seed": self.config.seed, **wanted.settings}
@@ -129,7 +128,6 @@ class Job:
     def exported_settings(self, step: int) -> dict[str, Any]:
         """The export's vcore.json."""
         settings = self.defaults.model_dump(mode="json", exclude={"prompt", "seed"}, exclude_none=True)
-        settings |= {"num_inference_steps": len(self.method.few_steps)} if self.method.few_steps else {}
         options = self.lead.backend_at(step).options.model_dump(mode="json", exclude={"kernel"}, exclude_none=True)
         sampler = self.pipe.model.options.model_dump(include={"sampler"}, exclude_none=True)
         attention = {"attention": self.lead.attention, "attention_options": options}

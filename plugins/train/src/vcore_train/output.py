@@ -44,12 +44,12 @@ class Output:
             return
         if self.config not in present:
             raise VcoreError(f"{present[0]} exists, and is not from `vcore train`. Choose another output")
-        if not self._continues() and not self._config.overwrite:
+        if not (continues := self._continues()) and not self._config.overwrite:
             advice = (
                 "Pass resume=latest to go on with it" if checkpoints.saved_in(self.checkpoints) else "It cannot resume"
             )
             raise VcoreError(f"{self.folder} holds an earlier run. {advice}; --overwrite replaces it")
-        resumed = [path for path in [self.resumed()] if path and not self._continues()]
+        resumed = [path] if not continues and (path := self.resumed()) else []
         for path in (*inputs, *resumed):
             if any(path.resolve().is_relative_to(own.resolve()) for own in present):
                 raise VcoreError(f"this run would replace {path}, which it reads. Choose another output")

@@ -8,17 +8,14 @@ from typing import Any, cast
 from torch import Tensor
 
 from vcore.attention import Attention
-from vcore.sampling import Noise, draw_noise, guided
+from vcore.few_steps import nearest_level, warped
+from vcore.sampling import Noise, draw_by_frame, draw_noise, guided
 from vcore.stage import LATENTS, NOISE, Run, Stage, State
 from vcore_wan.causal_attention import CLIP_FRAMES, CausalOptions
 from vcore_wan.conditioning import IMAGE, TEXT, Prompts
 from vcore_wan.dit import Context
 from vcore_wan.request import WanRequest
 from vcore_wan.samplers import EXPERTS
-
-
-def _warped(timestep: float, shift: float) -> float:
-    return shift * timestep / (1000 + (shift - 1) * timestep)
 
 
 class CausalNoise(Noise):
@@ -81,18 +78,15 @@ class Blockwise(Stage):
     def _steps(self, x: Tensor, memory: Memory) -> Iterator[Tensor]:
         """The first of two experts aims at the boundary between them, and not at the clean latents."""
         run, shift = memory.run, memory.request.flow_shift or 1
-        sigmas = [_warped(timestep, shift) for timestep in memory.request.timesteps or ()]
+        sigmas = [warped(timestep, shift) for timestep in memory.request.timesteps or ()]
         boundary = (self.boundary or 0) / 1000
-        edge = (
-            min((_warped(j, shift) for j in range(1, 1001)), key=lambda level: abs(level - boundary)) if boundary else 0
-        )
+        edge = nearest_level(boundary, shift) if boundary else 0
         for step, (sigma, following) in enumerate(zip(sigmas, [*sigmas[1:], None], strict=True)):
             expert = int(sigma < boundary)
             aim = edge if expert == 0 and following is not None else 0
             x = x - (sigma - aim) * memory.velocity(expert, x, 1000 * sigma, step)
             if following is not None:
-                batch, channels, frames, *size = x.shape
-                noise = draw_noise((batch, frames, channels, *size), run, run.runtime.dtype).transpose(1, 2).float()
+                noise = draw_by_frame(x.shape, run, run.runtime.dtype)
                 if not aim or following >= boundary:  # At the hand-over the latents go on as they are.
                     kept = (1 - following) / (1 - aim)
                     x = kept * x + math.sqrt(max(following**2 - (kept * aim) ** 2, 0)) * noise

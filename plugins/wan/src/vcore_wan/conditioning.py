@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from vcore.decoding import exact_convolutions
 from vcore.stage import Field, Run, Stage, State
 from vcore_wan.config import VAEConfig
 from vcore_wan.encoders import encode_text
@@ -50,7 +51,7 @@ class EncodeText(Stage):
 
 
 def encode_pixels(vae: Any, pixels: Tensor) -> Tensor:
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with exact_convolutions():
         return vae.encode(pixels.to(vae.dtype)).latent_dist.mode().float()
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vcore.decoding import ALONE, Share
+from vcore.decoding import ALONE, Share, exact_convolutions
 from vcore_wan.config import VAEConfig
 from vcore_wan.decoder_layers import (
     Activate,
@@ -144,7 +144,6 @@ class WanDecoder(nn.Module):
         height, count = frames.shape[1], min(share.size, frames.shape[1])
         bands = list(itertools.pairwise(height * number // count for number in range(count + 1)))
         for latent in frames.split(1):
-            # cuDNN would otherwise do float32 convolutions with ten bits of precision.
-            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            with exact_convolutions():
                 strips = list(share.map(functools.partial(self._chunk, latent, cache), bands))
             yield strips[0] if count == 1 else torch.cat(strips, 1)

@@ -116,7 +116,7 @@ class Wan(Model):
     def checkpoint_attention(self) -> str | None:
         if self.sampler == "causal":
             return "causal"
-        return "vsa" if any(".to_gate_compress." in n for n in self.checkpoint.tensor_names("transformer")) else None
+        return self.checkpoint.trained_attention("transformer")
 
     def merge_settings(self, layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         # As in diffusers, a lone guidance scale is for both experts.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vcore.attention import Attention
 from vcore.few_steps import take_few_steps
-from vcore.sampling import Noise, draw_noise, guided, scheduler_step
+from vcore.sampling import Noise, draw_by_frame, guided, scheduler_step
 from vcore.stage import LATENTS, NOISE, Run, Stage, State
 from vcore_wan.conditioning import IMAGE, TEXT, FirstFrame, Prompts
 from vcore_wan.dit import Context
@@ -97,8 +97,7 @@ class DMDNoise(Noise):
     """As FastVideo draws it, so that its seeds carry over: frames before channels, in the DiT's precision."""
 
     def draw(self, run: Run) -> Tensor:
-        batch, channels, frames, height, width = run.model.latent_shape(run.request)
-        return draw_noise((batch, frames, channels, height, width), run, run.runtime.dtype).transpose(1, 2).float()
+        return draw_by_frame(run.model.latent_shape(run.request), run, run.runtime.dtype)
 
 
 class DMD(Sampler):

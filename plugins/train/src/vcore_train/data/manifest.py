@@ -4,8 +4,7 @@ import hashlib
 from pathlib import Path
 from typing import Any, Self
 
-from vcore.errors import VcoreError
-from vcore.files import atomic_write, read_json
+from vcore.files import atomic_write, check_version, read_json
 from vcore.options import Options
 from vcore_train.data.identity import Identity
 
@@ -35,8 +34,7 @@ class Manifest(Options):
     @classmethod
     def read(cls, folder: Path) -> Self:
         values = read_json(path := folder / MANIFEST)
-        if (version := values.get("version")) != VERSION:
-            raise VcoreError(f"{path} is of version {version!r:.20}, and this vcore reads version {VERSION}")
+        check_version(values.get("version"), VERSION, path)
         return cls.parse(values, str(path))
 
     def write(self, folder: Path) -> None:

@@ -132,6 +132,8 @@ def run(given: Mapping[str, Any], world: Group) -> None:
     options = pipe.model.options.model_dump(mode="json", exclude_defaults=True, exclude={"sampler"})
     settings = {"task": task, "dtype": str(runtime.dtype).removeprefix("torch."), "model_options": options}
 
+    sources = _digest(inputs)
+
     def plan() -> tuple[Manifest, dict[int, Notes], bool]:
         """The set's manifest, the shards that are done, and whether the folder's files belong to it."""
         resuming = holds_set(folder) and not given["overwrite"]
@@ -139,7 +141,7 @@ def run(given: Mapping[str, Any], world: Group) -> None:
             model=pipe.checkpoint.hub_id or pipe.checkpoint.name,
             encoders=identities(trainable, runtime, parts),
             settings=json.loads(json.dumps(settings | (asdict(sizes) if sizes else {}))),
-            sources=_digest(inputs),
+            sources=sources,
             inputs_per_shard=max(
                 CLIPS_A_SHARD // sizes.clips if sizes else PROMPTS_A_SHARD, -(-len(inputs) // MAX_SHARDS)
             ),
@@ -150,7 +152,7 @@ def run(given: Mapping[str, Any], world: Group) -> None:
         return found, {n: kept for n in numbers if (kept := read_notes(folder, n, found.stamp))}, True
 
     with locked(folder) if world.first else nullcontext():
-        if world.size > 1 and len({*world.collect(_digest(inputs))}) > 1:
+        if len({*world.collect(sources)}) > 1:
             raise VcoreError(f"the ranks do not all see the same files in {source}")
         manifest, notes, found = world.by_first(plan)
         step = manifest.inputs_per_shard
