@@ -44,6 +44,7 @@ vcore.sampling: Noise draw_by_frame draw_noise guide guided make_scheduler sched
 vcore.stage: FRAMES LATENTS NOISE Field Frames Progress Run Stage State Wrapper insert replace
 vcore.tensorfile: FLOATS NUMBERS StoredTensor read_header
 vcore.testing: check_backend check_method check_model check_stage check_validator masked_attention
+vcore.tokens: read_tokenizer token_batch
 vcore.trainable: LATENT STATES STATE_TIMESTEPS Causality Encoders Row Shapes Trainable expect_shapes
 vcore.training: Batch CausalNetwork Loss Network Role Rollout Task TrainingMethod make_method noise_level shifted
 vcore.validator: Validator

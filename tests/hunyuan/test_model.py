@@ -9,6 +9,7 @@ import torch
 from diffusers import AutoencoderKLHunyuanVideo, HunyuanVideoTransformer3DModel
 from diffusers.loaders.single_file_utils import convert_hunyuan_video_transformer_to_diffusers
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 
 import vcore
 from tests.helpers import SMALL, SMALL_FLAGS, edit_json, picture
@@ -225,3 +226,12 @@ def test_another_tokenizer_gets_a_warning(copy, caplog):
     assert "is not LLaMA 3's" in caplog.text
     with pytest.raises(vcore.VcoreError, match="nothing of the prompt is left"):
         pipe.denoise("", **SMALL)
+
+
+@pytest.mark.parametrize(("name", "encoder"), [("tokenizer", "Llama"), ("tokenizer_2", "CLIP")])
+def test_a_tokenizer_of_another_model_is_named(copy, name, encoder):
+    tokenizer = Tokenizer.from_file(file := str(copy / name / "tokenizer.json"))
+    tokenizer.add_tokens([*(f"<{number}>" for number in range(1000)), "zebra"])
+    tokenizer.save(file)
+    with pytest.raises(VcoreError, match=f"different models: .* and {encoder}"):
+        vcore.load(copy).generate("a zebra", **SMALL)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from diffusers import AutoencoderKLWan, WanPipeline, WanTransformer3DModel
 from safetensors.torch import load_file, save_file
+from transformers import T5Tokenizer
 
 import vcore
 from tests.helpers import SMALL, edit_json, error, picture
@@ -144,3 +145,11 @@ def test_a_dmd_checkpoint_samples_as_fastvideo_does_with_no_flags(checkpoint):
     assert pipe.request("", timesteps=[1000]).num_inference_steps == 1
     with pytest.raises(vcore.VcoreError, match=r"expected 3, one for each .* \(1000, 757, 522\), found 4"):
         pipe.request("", num_inference_steps=4)
+
+
+def test_a_tokenizer_of_another_model_is_named(checkpoint):
+    tokenizer = T5Tokenizer.from_pretrained(checkpoint / "tokenizer")
+    tokenizer.add_tokens("zebra")
+    tokenizer.save_pretrained(checkpoint / "tokenizer")
+    with pytest.raises(vcore.VcoreError, match=f"different models: it gave the token {len(tokenizer) - 1}"):
+        vcore.load(checkpoint).generate("a zebra", **SMALL)

@@ -16,6 +16,7 @@ from vcore.namemap import NameMap
 from vcore.parts import Files, Part, Weights
 from vcore.runtime import Runtime
 from vcore.tensorfile import StoredTensor
+from vcore.tokens import read_tokenizer, token_batch
 
 log = logging.getLogger("vcore")
 
@@ -88,11 +89,7 @@ def clip_tokenizer() -> Part:
     def read(folder: str) -> Any:
         from transformers import CLIPTokenizer
 
-        loaded = CLIPTokenizer.from_pretrained(folder)
-        # With no vocabulary file, transformers quietly makes a tokenizer that knows only its special tokens.
-        if len(loaded) <= len(loaded.all_special_tokens) + 1:
-            raise VcoreError(f"{folder} has no vocabulary (tokenizer.json, or vocab.json and merges.txt)")
-        return loaded
+        return read_tokenizer(CLIPTokenizer, folder, "tokenizer.json, or vocab.json and merges.txt")
 
     return Files("tokenizer_2", read)
 
@@ -120,7 +117,7 @@ def encode_text(
         raise VcoreError(f"nothing of the {what} is left: this tokenizer's template is under {TEMPLATE_TOKENS} tokens")
     if count > limit:
         log.warning(f"the {what} has {count} tokens and was cut to max_sequence_length, {limit}: {text[:40]!r}...")
-    ids = torch.tensor([ids[: TEMPLATE_TOKENS + limit]], device=device)
+    ids = token_batch(ids[: TEMPLATE_TOKENS + limit], encoder, device)
     return encoder(ids, use_cache=False).last_hidden_state[:, TEMPLATE_TOKENS:]
 
 
@@ -130,4 +127,4 @@ def pool_text(text: str, what: str, tokenizer: Any, encoder: nn.Module, device: 
     if len(ids) > CLIP_TOKENS:
         log.warning(f"CLIP's summary of the {what} covers {CLIP_TOKENS} of its {len(ids)} tokens: {text[:40]!r}...")
         ids = tokenizer(text, max_length=CLIP_TOKENS, truncation=True).input_ids
-    return encoder(torch.tensor([ids], device=device)).pooler_output
+    return encoder(token_batch(ids, encoder, device)).pooler_output

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from vcore.checkpoint import Checkpoint
 from vcore.configs import build_from
-from vcore.errors import VcoreError
 from vcore.namemap import NameMap, Rule
 from vcore.parts import Files, Part, Weights
 from vcore.runtime import Runtime
+from vcore.tokens import read_tokenizer, token_batch
 from vcore_wan import names
 from vcore_wan.dit import TEXT_TOKENS
 
@@ -29,11 +29,7 @@ def tokenizer() -> Part:
     def read(folder: str) -> Any:
         from transformers import T5Tokenizer
 
-        loaded = T5Tokenizer.from_pretrained(folder)
-        # With no vocabulary file, transformers quietly makes a tokenizer that knows only its special tokens.
-        if len(loaded) <= len(loaded.all_special_tokens) + 1:
-            raise VcoreError(f"{folder} has no vocabulary (tokenizer.json or spiece.model)")
-        return loaded
+        return read_tokenizer(T5Tokenizer, folder, "tokenizer.json or spiece.model")
 
     return Files("tokenizer", read)
 
@@ -55,7 +51,7 @@ def encode_text(text: str, what: str, tokenizer: Any, encoder: nn.Module, device
     if len(ids) > TEXT_TOKENS:
         log.warning(f"the {what} has {len(ids)} tokens and was cut to the encoder's {TEXT_TOKENS}: {text[:40]!r}...")
         ids = tokenizer(text, max_length=TEXT_TOKENS, truncation=True).input_ids
-    return encoder(torch.tensor([ids], device=device)).last_hidden_state
+    return encoder(token_batch(ids, encoder, device)).last_hidden_state
 
 
 def vae_encoder(checkpoint: Checkpoint, dtype: torch.dtype) -> Part:
