@@ -109,6 +109,10 @@ BROKEN = {
         | {"plan": reversed_plan},
         {},
     ),
+    "heads of 128.* the scale": (
+        attending(lambda q, k, v, call: masked_attention(q * q.shape[-1] ** 0.5 / 8, k, v)),
+        {"head_dim": None},
+    ),
     "batch of 1.*must return": (attending(lambda q, k, v, call: masked_attention(q, k, v).squeeze()), {}),
     "Key its entries by `call.layer`": (
         attending(lambda q, k, v, c: masked_attention(q, c.state.setdefault(0, k), v)),

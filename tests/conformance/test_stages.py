@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -25,12 +27,18 @@ class Halve(Wrapper):
         state[LATENTS] = (chunk / 2 for chunk in state[LATENTS])
 
 
+class EverySecond(Flip):
+    def run(self, state, run):
+        frames = (frame for chunk in state[FRAMES] for frame in chunk)
+        state[FRAMES] = (frame[None] for frame in itertools.islice(frames, 0, None, 2))
+
+
 class OwnDecode(Decode):
     def place(self, stages):
         return replace(stages, "decode", self)
 
 
-@pytest.mark.parametrize("stage", [Flip, Halve, OwnDecode])
+@pytest.mark.parametrize("stage", [Flip, EverySecond, Halve, OwnDecode])
 def test_stages_that_follow_wrap_or_replace_another_pass(tiny, stage):
     check_stage(stage, checkpoint=tiny())
 
@@ -54,11 +62,16 @@ def exhausting(self, state, run):
     state[FRAMES] = chunks
 
 
+def taking_one(self, state, run):
+    state[FRAMES] = iter(list(state[FRAMES])[:1])
+
+
 BROKEN = {
     "reads 'frames'. Add it to `needs`": {"needs": ()},
     "sets 'noise'. Add it to `provides`": {"run": lambda self, state, run: state.__setitem__(NOISE, None)},
     "uses up the stream 'frames'": {"provides": (), "run": lambda self, state, run: list(state[FRAMES])},
     "gave no chunks of 'frames'": {"run": exhausting},
+    "gave 5 frames from one chunk, and 1 when they came singly": {"run": taking_one},
     "has `yield` in `run`": {"run": lambda self, state, run: (yield from state[FRAMES])},
     "after a request with another prompt and size .keep nothing": {"change": masking},
     "takes the part 'dit'. Add it to `uses`": {"run": lambda self, state, run: run.part("dit")},

@@ -46,6 +46,8 @@ BROKEN = {
     "`check_request` must return or yield Problems.*returned None": {"check_request": lambda *_: None},
     "`check_input` must return or yield Problems.*'no'": {"check_input": lambda *_: ["no"]},
     "`check_output` must .* not raise: ZeroDivisionError": {"check_output": lambda *_: 1 / 0},
+    "`check_outputs` is never called. Name it `check_output`": {"check_outputs": lambda *_: []},
+    "it checks nothing": {"check_request": Validator.check_request},
     "it changed the video": {"check_output": halving},
     "must not wait for the device": {
         "check_step": lambda self, field, value: None if value.sum() else (value.any(), PROBLEM)

@@ -42,7 +42,7 @@ def check_backend(
     steps: int = 3,
     layers: int = 3,
     heads: int = 3,
-    head_dim: int = 64,
+    head_dim: int | None = None,
     device: str | torch.device = "cpu",
     dtype: torch.dtype = torch.float32,
     tolerance: float | None = None,
@@ -52,6 +52,7 @@ def check_backend(
     They must match `reference(q, k, v, call)`, or attention under the boolean `mask(q, k, call)`, which broadcasts to
     [batch, heads, queries, keys]; with neither, dense attention. Both get float32 [batch, tokens, heads, head_dim]
     with every head, the video tokens in raster order and then the text, and `call.plan.case.geometry` has the grid.
+    Without `head_dim`, heads have 64 channels, and on the first grid 128 too.
     `tolerance` bounds the relative L2 error, and by default follows from `dtype`.
     """
     if mask and reference:
@@ -61,13 +62,15 @@ def check_backend(
     title, made = component("attention backend", backend, options)
     # Only its signature is tried, since it is written for a GPU. There its errors go unreported.
     with doing(f"{title}: `warm_up` must take heads, head_dim, device and dtype"):
-        inspect.signature(made.warm_up).bind(heads, head_dim, device, dtype)
+        inspect.signature(made.warm_up).bind(heads, head_dim or 64, device, dtype)
     expect = reference or (lambda q, k, v, call: masked_attention(q, k, v, mask(q, k, call) if mask else None))
     limit = max(4 * torch.finfo(dtype).eps, 1e-4) if tolerance is None else tolerance
-    plans, refusals = [], set()
+    plans, refusals, sizes = [], set(), [(grid, head_dim or 64) for grid in grids]
+    if head_dim is None:  # One size alone would pass a scale that is a constant.
+        sizes += [(grid, 128) for grid, _ in sizes[:1]]
     # All plans come first, as in a pipeline with several, which exposes a backend that keeps the latest on itself.
-    for grid, text, needs_grad in itertools.product(grids, text_lengths, (False, True)):
-        geometry = Geometry(grid, layers, heads, head_dim, text_length=text)
+    for (grid, width), text, needs_grad in itertools.product(sizes, text_lengths, (False, True)):
+        geometry = Geometry(grid, layers, heads, width, text_length=text)
         case = Case(geometry, torch.device(device), dtype, steps, needs_grad)
         with doing(f"{title}, planning {_describe(case)}"):
             if why := made.unsupported(case):
@@ -94,7 +97,8 @@ def check_backend(
 
 
 def _describe(case: Case) -> str:
-    return f"the grid {case.geometry.grid} with {case.geometry.text_length} text tokens"
+    geometry = case.geometry
+    return f"the grid {geometry.grid} with {geometry.text_length} text tokens and heads of {geometry.head_dim}"
 
 
 def _plan(backend: AttentionBackend, case: Case) -> Plan:

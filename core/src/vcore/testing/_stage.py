@@ -4,9 +4,11 @@ import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
-from vcore.stage import FRAMES, Field, Run, Stage, State
+import numpy as np
+
+from vcore.stage import FRAMES, Field, Run, Stage, State, insert
 from vcore.testing._common import Settings, component, doing, require
-from vcore.testing._videos import Source, open_pipeline, repeat
+from vcore.testing._videos import Source, generate, open_pipeline, repeat
 
 
 class _Watch:
@@ -90,6 +92,23 @@ class Watcher(Stage):
         raise AssertionError("a Watcher is never among the stages")
 
 
+class _Recut(Stage):
+    """Added after `stage`, it hands that one the frames in one chunk, or singly."""
+
+    name, needs, provides = "recut", (FRAMES,), (FRAMES,)
+
+    def __init__(self, stage: Stage, singly: bool) -> None:
+        super().__init__()
+        self._stage, self._singly = stage, singly
+
+    def place(self, stages: list[Stage]) -> list[Stage]:
+        return insert(stages, self, before=self._stage.name)
+
+    def run(self, state: State, run: Run) -> None:
+        frames = np.concatenate(list(state[FRAMES]))
+        state[FRAMES] = iter(np.split(frames, len(frames) if self._singly else 1))
+
+
 def check_stage(
     stage: str | type[Stage], options: Settings = None, *, checkpoint: Source = None, settings: Settings = None
 ) -> None:
@@ -98,6 +117,12 @@ def check_stage(
     It is added to the pipeline of `checkpoint`, by default the demo's. `settings` are keywords of `generate`.
     """
     title, made = component("stage", stage, options)
+
+    def length(singly: bool) -> int:
+        # Only the length is compared, since a stage may rightly draw noise for each chunk.
+        twin = component("stage", stage, options)[1]
+        return len(generate(open_pipeline(checkpoint, stages=[twin, _Recut(twin, singly)]), settings).frames)
+
     with doing(title):
         require(hasattr(made, "name") or hasattr(made, "wraps"), "it needs a `name`")
         pipe = open_pipeline(checkpoint, stages=[made, watcher := Watcher()])
@@ -105,3 +130,10 @@ def check_stage(
         require(len(own) == 1, "`place` must return the stages with this one among them, once")
         repeat(pipe, open_pipeline(checkpoint, stages=[component("stage", stage, options)[1]]), settings)
         own[0].require_all_used()
+        if FRAMES in made.needs:
+            whole, singly = length(False), length(True)
+            require(
+                whole == singly,
+                f"it gave {whole} frames from one chunk, and {singly} when they came singly. Decoders cut a video "
+                "differently, so read every chunk, and count frames across them",
+            )

@@ -1,5 +1,6 @@
 """Tries a validator on requests that it should pass and refuse."""
 
+import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from vcore.errors import CheckFailed, Problem
 from vcore.testing._common import Settings, component, doing, require
 from vcore.testing._videos import Source, generate, open_pipeline, same, small
 from vcore.validator import Validator
+
+_CHECKS = ("check_request", "check_input", "check_output", "check_step")
 
 
 def _report_properly(validator: Validator, method: str) -> None:
@@ -26,6 +29,14 @@ def _report_properly(validator: Validator, method: str) -> None:
     setattr(validator, method, checked)
 
 
+def _require_checks(validator: Validator) -> None:
+    unused = [name for name in _CHECKS if getattr(type(validator), name) is getattr(Validator, name)]
+    for name in set(dir(validator)) - set(dir(Validator)):
+        for meant in difflib.get_close_matches(name, unused, 1, 0.85):
+            raise AssertionError(f"`{name}` is never called. Name it `{meant}`")
+    require(len(unused) < len(_CHECKS), f"it checks nothing. Override one of {', '.join(_CHECKS)}")
+
+
 def check_validator(
     validator: str | type[Validator],
     options: Settings = None,
@@ -40,6 +51,7 @@ def check_validator(
     """
     title, made = component("validator", validator, options)
     with doing(title):
+        _require_checks(made)
         pipe = open_pipeline(checkpoint)
         latents = torch.empty(pipe.model.latent_shape(pipe.request(**small(pipe, settings))), device="meta")
         with doing("`check_step` must not wait for the device, as `.item()` or an `if` on a tensor does"):
@@ -51,7 +63,7 @@ def check_validator(
             verdict is None or (scalar and isinstance(problem, Problem)),
             "`check_step` must return None, or a boolean tensor of one element and a Problem",
         )
-        for method in ("check_request", "check_input", "check_output"):
+        for method in _CHECKS[:-1]:
             _report_properly(made, method)
 
         unchecked = generate(pipe, settings)
