@@ -17,7 +17,8 @@ def locked(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise VcoreError(f"cannot make the folder {folder}: {error.strerror}") from None
-    # The lock is on a file, since NFS gives no exclusive lock on a folder.
+    # The lock is on a file, since NFS gives no exclusive lock on a folder. That file is removed while it is
+    # held, which is safe since filelock (from 3.21.2) gives up a lock that it took on a removed file.
     with ExitStack() as held:
         try:
             held.enter_context(FileLock(folder / ".lock").acquire(blocking=False))
