@@ -1,22 +1,18 @@
 """The sampler of causal checkpoints, which yields each block of frames as soon as it is denoised."""
 
-import dataclasses
-import functools
 import math
-import weakref
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from vcore.attention import Attention
 from vcore.few_steps import nearest_level, warped
 from vcore.sampling import draw_by_frame, guided
 from vcore.stage import LATENTS, NOISE, Run, Stage, State
-from vcore_wan.causal_attention import CLIP_FRAMES, Causal, CausalOptions
+from vcore_wan.causal_attention import Causal, CausalOptions
+from vcore_wan.causal_branch import Branch
 from vcore_wan.conditioning import IMAGE, TEXT, Prompts
-from vcore_wan.replay import Replay
 from vcore_wan.request import WanRequest
 from vcore_wan.samplers import EXPERTS
 
@@ -24,57 +20,6 @@ from vcore_wan.samplers import EXPERTS
 def _on_device(x: Tensor, device: torch.device) -> Tensor:
     """Without waiting for the work that the device has queued."""
     return (x.contiguous().pin_memory() if device.type == "cuda" and x.is_cpu else x).to(device, non_blocking=True)
-
-
-class Branch:
-    """One expert under one prompt: its text keys and KV cache, and if `replays`, a recording of each block's pass."""
-
-    def __init__(self, run: Run, part: str, text: Tensor, negative: bool, replays: bool) -> None:
-        self._run, self._part, self._replays = run, part, replays
-        self._context, self._shape = run.part(part).context(text), run.model.latent_shape(run.request)
-        bound = functools.partial(_attention, run, negative, {CLIP_FRAMES: self._shape[2]})
-        self._attention = functools.lru_cache(maxsize=1)(bound)
-        self._dit = weakref.ref(run.part(part))
-        self._recorded: dict[range, Replay] = {}
-        self._lengths_run: set[int] = set()
-
-    def record(self, block: range) -> None:
-        """The first pass of each length is not recorded, since it makes the caches and loads kernels."""
-        if not self._replays or block in self._recorded or len(block) not in self._lengths_run:
-            return
-        dit, attention, device = self._run.part(self._part), self._attention(block), self._run.runtime.device
-        rope = dit.rope(attention.plan.case.geometry, device)
-        work = functools.partial(dit, context=self._context, attention=attention, rope=rope)
-        buffers = (
-            torch.empty(*self._shape[:2], len(block), *self._shape[3:], device=device),
-            torch.empty(1, device=device),
-        )
-        try:
-            self._recorded = {**dict([*self._recorded.items()][-1:]), block: Replay(dit, work, *buffers)}
-        except torch.OutOfMemoryError:  # A recording cannot use memory that the allocator has cached, as a pass can.
-            self._replays = False
-
-    def __call__(self, block: range, latents: Tensor, timestep: float, step: int | None) -> Tensor:
-        """Without a `step`, the pass that commits a finished block, which TeaCache must not skip."""
-        self.record(block)
-        self._lengths_run.add(len(block))
-        timesteps = latents.new_full((1,), timestep)
-        if block in self._recorded:
-            return self._recorded[block](latents, timesteps)
-        attention = self._attention(block)
-        attention = dataclasses.replace(
-            attention, step=step or 0, shortcut=None if step is None else attention.shortcut
-        )
-        if (dit := self._run.part(self._part)) is not self._dit():
-            self._dit = weakref.ref(dit)
-            self._context.cache.clear()  # An expert that was loaded anew would add to it each time.
-        return dit(latents, timesteps, self._context, attention)
-
-
-def _attention(run: Run, negative: bool, state: dict[Any, Any], block: range) -> Attention:
-    whole = run.model.geometry(run.request)
-    geometry = dataclasses.replace(whole, grid=(len(block), *whole.grid[1:]), first_frame=block.start)
-    return dataclasses.replace(run.attention(geometry, negative), state=state)
 
 
 class Memory:
