@@ -19,16 +19,16 @@ class Player:
     """`part` is the DiT on the meta device. It has the backend's weights if the checkpoint does."""
 
     def __init__(self, name: str, role: Role, config: Config) -> None:
-        own, follows = config.roles.get(name, RoleConfig()), role.attention is None
-        attention = own.attention or (config.attention if follows else role.attention)
-        follows = (
-            not config.attention or attention == config.attention
-            if role.exported
-            else follows and attention == config.attention
-        )
+        own = config.roles.get(name, RoleConfig())
+        attention = own.attention or role.attention or config.attention
+        # The config's own attention options are for the exported role, and for others that took its backend.
+        if role.exported:
+            follows = config.attention in (None, attention)
+        else:
+            follows = role.attention is None and attention == config.attention
         self.name, self.trainable, self.exported = name, role.trainable, role.exported
         self._fixed = role.exported and role.attention is not None
-        if self._fixed and config.attention not in (None, attention):
+        if self._fixed and not follows:
             raise VcoreError(f"the {name} of {config.method} has the attention {attention}, so leave out `attention`")
         self.pipe = Pipeline(
             own.model or config.model,
