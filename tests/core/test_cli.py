@@ -2,6 +2,8 @@ import json
 import os
 import re
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -233,3 +235,12 @@ def test_a_signal_leaves_no_partial_file(tiny, tmp_path, number):
     process.join()
     assert (process.exitcode, files(out)) == (128 + number, [])
     assert "Traceback" not in log.read_text()
+
+
+@pytest.mark.parametrize("argument", ["plugins", "--help", "--version"])
+def test_a_reader_that_leaves_early_gets_no_traceback(argument):
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([sys.executable, "-m", "vcore", argument], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (1, b"")

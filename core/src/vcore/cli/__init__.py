@@ -40,11 +40,11 @@ def _dashed(arguments: Sequence[str]) -> list[str]:
 
 def _dispatch(arguments: Sequence[str]) -> None:
     if not arguments or arguments[0] in ("-h", "--help", "help"):
-        return print(_usage())
+        return print(_usage(), flush=True)
     if arguments[0] == "--version":
         import vcore
 
-        return print(f"vcore {vcore.__version__}")
+        return print(f"vcore {vcore.__version__}", flush=True)
     if list(arguments) in (["plugins"], ["plugins", "--json"]):  # Starting Typer would double the time.
         from vcore.cli.listing import list_plugins
 
@@ -86,6 +86,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:  # As in `vcore plugins | head`. Typer ends its commands the same way.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
+        sys.exit(1)
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
