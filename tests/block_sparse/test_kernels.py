@@ -3,10 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.block_sparse.oracle import KERNELS, assert_agrees, masked_attention, random_inputs
-from tests.helpers import DEVICE
-from vcore import VcoreError
-from vcore_block_sparse import block_sparse_attention, choose_kernel, tile_video, top_tiles
+from tests.block_sparse.oracle import KERNELS, assert_agrees, masked_attention, random_inputs, tolerance
+from tests.helpers import DEVICE, error
+from vcore import VcoreError, hopper
+from vcore_block_sparse import block_sparse_attention, choose_kernel, hopper_attention, tile_video, top_tiles
 
 
 def random_mask(batch, heads, tiling):
@@ -41,6 +41,34 @@ def test_long_lists_go_round_the_pipeline_many_times(tile, dim):
         lambda q, k, v: masked_attention(q, k, v, mask[:, :, tile_of][..., tile_of]),
         random_inputs(3, (1, len(tile_of), 3, dim), torch.bfloat16),
     )
+
+
+on_hopper = pytest.mark.skipif(not hopper.available(torch.device(DEVICE)), reason="needs a Hopper GPU")
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_staggered_walk_visits_each_key_once(dim, monkeypatch):
+    monkeypatch.setattr(hopper_attention, "_stagger", lambda *_: 7)
+    tiling = tile_video((13, 18, 19), (4, 4, 4), torch.device("cuda:0"), 3, 5)
+    mask, tile_of = random_mask(2, 2, tiling), tiling.tile_of_token
+    assert_agrees(
+        lambda q, k, v: block_sparse_attention(q, k, v, tiling, mask),
+        lambda q, k, v: masked_attention(q, k, v, mask[:, :, tile_of][..., tile_of]),
+        random_inputs(3, (2, len(tile_of), 2, dim), torch.bfloat16),
+    )
+
+
+@pytest.mark.gpu
+@on_hopper
+def test_a_long_video_is_staggered_alike_in_every_head():
+    tiling = tile_video((21, 45, 80), (4, 4, 4), torch.device("cuda:0"))
+    inputs, mask = random_inputs(3, (1, tiling.video_tokens, 2, 128), torch.bfloat16), random_mask(1, 1, tiling)
+    assert hopper_attention._stagger(mask.device, tiling.video_tokens, 64, 128) > 1
+    both = block_sparse_attention(*inputs, tiling, mask)
+    assert torch.equal(both[:, :, 1:], block_sparse_attention(*(x[:, :, 1:] for x in inputs), tiling, mask))
+    assert error(both, block_sparse_attention(*inputs, tiling, mask, kernel="triton")) < tolerance(both.dtype)
 
 
 @given(st.lists(st.sampled_from([-torch.inf, -2.0, -0.0, 0.0, 1e-40, 1.0]) | st.floats(-9, 9), min_size=1), st.data())

@@ -12,6 +12,7 @@ RECIPES = {
     "dense": (attention.SOURCE, *hopper.attend_resources(128, 128), {"BLOCK": 128, "DIM": 128}),
     "convolution": (causal_conv.SOURCE, 384, 227 << 10, {"BLOCK": 96, "MAX_FRAMES": 8}),
     **{name: recipe(name, 64, 128) for name in ("forward", "queries", "keys")},
+    "staggered": recipe("keys", 64, 128, 264),
 }
 
 

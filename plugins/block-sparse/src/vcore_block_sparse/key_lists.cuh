@@ -32,11 +32,22 @@ struct List : Walk {
     return place < rest ? granules[place >> shift] + (place & ((1 << shift) - 1)) : -1;
   }
 
+  // The first token of a step that is not gathered. The STAGGER blocks that run at once started one after another, so
+  // each begins that much further round its list. They then read the same tokens at about the same time.
+  DEVICE int whole_block(int j) const {
+    int at = j - gathered();
+    if (const int count = steps - gathered(); STAGGER > 1) {
+      at += blockIdx.x % STAGGER * count / STAGGER;
+      if (at >= count) at -= count;
+    }
+    return whole[at];
+  }
+
   // One warpgroup calls this.
   DEVICE void load(const Ring& ring, const Source& source, int j, int thread) const {
     if (j >= gathered()) {
       if (thread == 0) {
-        const int token = whole[j - gathered()];
+        const int token = whole_block(j);
         ring.wait_empty(j);
         copy_tile(ring.tile(j), source, token, ring.full(j));
       }

@@ -35,7 +35,7 @@ sparse_gradients(const __grid_constant__ Source a, const __grid_constant__ Sourc
   // An infinite log-sum gives a missing query no weight.
   auto fetch_statistics = [&](int j) -> float2 {
     if (!KEYS || thread >= BLOCK || j >= steps) return {};
-    const int token = j < list.gathered() ? list.left_over(j, thread) : list.whole[j - list.gathered()] + thread;
+    const int token = j < list.gathered() ? list.left_over(j, thread) : list.whole_block(j) + thread;
     return token < 0 ? float2{INFINITY, 0} : statistics[list.statistics() + token];
   };
   auto share_statistics = [&](int j, float2 values) {
