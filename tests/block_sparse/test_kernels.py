@@ -15,18 +15,23 @@ def random_mask(batch, heads, tiling):
     return mask.to(DEVICE)
 
 
+def assert_obeys_mask(tiling, mask, inputs, kernel="auto"):
+    tile_of = tiling.tile_of_token
+    assert_agrees(
+        lambda q, k, v: block_sparse_attention(q, k, v, tiling, mask, kernel=kernel),
+        lambda q, k, v: masked_attention(q, k, v, mask[:, :, tile_of][..., tile_of]),
+        inputs,
+    )
+
+
 @pytest.mark.parametrize(("kernel", "dtype"), KERNELS)
 @pytest.mark.parametrize(
     ("grid", "tile", "dim", "shared"), [((5, 7, 7), (4, 4, 4), 128, (2, 2)), ((7, 7, 9), (6, 7, 7), 64, (1, 1))]
 )
 def test_any_mask_on_ragged_tiles(kernel, dtype, grid, tile, dim, shared, launches):
     tiling = tile_video(grid, tile, torch.empty(0, device=DEVICE).device, 3, 5)
-    mask, tile_of = random_mask(*shared, tiling), tiling.tile_of_token
-    assert_agrees(
-        lambda q, k, v: block_sparse_attention(q, k, v, tiling, mask, kernel=kernel),
-        lambda q, k, v: masked_attention(q, k, v, mask[:, :, tile_of][..., tile_of]),
-        random_inputs(3, (2, len(tile_of), 2, dim), dtype),
-    )
+    inputs = random_inputs(3, (2, len(tiling.order), 2, dim), dtype)
+    assert_obeys_mask(tiling, random_mask(*shared, tiling), inputs, kernel)
     assert launches == (set() if kernel == "torch" else {kernel, f"{kernel} backward"})
 
 
@@ -35,12 +40,8 @@ def test_any_mask_on_ragged_tiles(kernel, dtype, grid, tile, dim, shared, launch
 @pytest.mark.parametrize("dim", [64, 128])
 def test_long_lists_go_round_the_pipeline_many_times(tile, dim):
     tiling = tile_video((13, 18, 19), tile, torch.device("cuda:0"))
-    mask, tile_of = random_mask(1, 3, tiling), tiling.tile_of_token
-    assert_agrees(
-        lambda q, k, v: block_sparse_attention(q, k, v, tiling, mask),
-        lambda q, k, v: masked_attention(q, k, v, mask[:, :, tile_of][..., tile_of]),
-        random_inputs(3, (1, len(tile_of), 3, dim), torch.bfloat16),
-    )
+    inputs = random_inputs(3, (1, len(tiling.order), 3, dim), torch.bfloat16)
+    assert_obeys_mask(tiling, random_mask(1, 3, tiling), inputs)
 
 
 on_hopper = pytest.mark.skipif(not hopper.available(torch.device(DEVICE)), reason="needs a Hopper GPU")
@@ -52,12 +53,8 @@ on_hopper = pytest.mark.skipif(not hopper.available(torch.device(DEVICE)), reaso
 def test_a_staggered_walk_visits_each_key_once(dim, monkeypatch):
     monkeypatch.setattr(hopper_attention, "_stagger", lambda *_: 7)
     tiling = tile_video((13, 18, 19), (4, 4, 4), torch.device("cuda:0"), 3, 5)
-    mask, tile_of = random_mask(2, 2, tiling), tiling.tile_of_token
-    assert_agrees(
-        lambda q, k, v: block_sparse_attention(q, k, v, tiling, mask),
-        lambda q, k, v: masked_attention(q, k, v, mask[:, :, tile_of][..., tile_of]),
-        random_inputs(3, (2, len(tile_of), 2, dim), torch.bfloat16),
-    )
+    inputs = random_inputs(3, (2, len(tiling.order), 2, dim), torch.bfloat16)
+    assert_obeys_mask(tiling, random_mask(2, 2, tiling), inputs)
 
 
 @pytest.mark.gpu
