@@ -15,6 +15,7 @@ vcore.commands: Flags beside counting denoise flag group identity on_ranks prepa
 vcore.configs: Config build_from
 vcore.decoding: ALONE Decode Decoder Share exact_convolutions to_uint8
 vcore.dense: Dense DenseOptions dense_attention
+vcore.digests: file_digest file_digests
 vcore.embeddings: rope_table timestep_features
 vcore.errors: Cancelled CheckFailed OutOfMemory Problem VcoreError listing suggest
 vcore.few_steps: FewStepRequest StepsOptions Timesteps counting_steps few_step_settings nearest_level take_few_steps
@@ -42,7 +43,7 @@ vcore.request: Request
 vcore.runtime: Runtime choose_dtype triton_obstacle
 vcore.sampling: Noise draw_by_frame draw_noise guide guided make_scheduler scheduler_part scheduler_shift scheduler_step
 vcore.stage: FRAMES LATENTS NOISE Field Frames Progress Run Stage State Wrapper insert replace
-vcore.tensorfile: FLOATS NUMBERS StoredTensor read_header
+vcore.tensorfile: FLOATS NUMBERS StoredTensor read_header read_metadata
 vcore.testing: check_backend check_method check_model check_stage check_validator masked_attention
 vcore.tokens: read_tokenizer token_batch
 vcore.trainable: LATENT STATES STATE_TIMESTEPS Causality Encoders Row Shapes Trainable expect_shapes

@@ -1,6 +1,7 @@
 """A checkpoint in diffusers' layout: a local folder, or a hub repository fetched as its files are needed."""
 
 import hashlib
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import Any, Self
 from vcore import _hub
 from vcore._registry import hints, registry
 from vcore._single_file import read_single_file
+from vcore.digests import file_digests
 from vcore.errors import VcoreError, listing, suggest
 from vcore.files import read_json, user_path
 from vcore.tensorfile import StoredTensor, read_header
@@ -20,6 +22,7 @@ __all__ = ["Checkpoint"]
 
 # A hub's patterns match across slashes, so these also reach folders inside a part's.
 _CONFIGS = ("model_index.json", "vcore.json", "*/config.json", "*/*_config.json", "*/*.safetensors.index.json")
+_PART_SUFFIXES = (".safetensors", ".bin", ".json", ".model", ".txt")
 _WEIGHTS = ("diffusion_pytorch_model.safetensors", "model.safetensors")
 
 
@@ -116,19 +119,24 @@ class Checkpoint:
         return next((backend for backend, mark in marks.items() if any(mark in name for name in names)), None)
 
     def fingerprint(self) -> str:
-        """Tells checkpoints apart however they are named, by a hub's commit or by samples of a folder's files."""
+        """Tells checkpoints apart however they are named: by a hub's commit, or by every byte of a folder's files."""
         if self.hub_id and not self.single_files:
             return self.folder.name
-        digest = hashlib.sha256(self.folder.name.encode() if self.hub_id else b"")
-        patterns = () if self.hub_id else ("*/*.safetensors", "*/*.json", "*/*/*.bin")
-        own = [path for pattern in patterns for path in self.folder.glob(pattern)]
-        for path in (*sorted(own), *self.single_files.values()):
-            with suppress(OSError), path.open("rb") as file:
-                size = file.seek(0, os.SEEK_END)
-                for sample in range(64):
-                    file.seek(size * sample // 64)
-                    digest.update(file.read(4096))
-        return digest.hexdigest()
+        files = {} if self.hub_id else self._own_files()
+        files |= self.single_files
+        contents = dict(zip(files, file_digests(files.values()), strict=True))
+        commit = self.folder.name if self.hub_id else ""
+        return hashlib.sha256(json.dumps([commit, contents], sort_keys=True).encode()).hexdigest()
+
+    def _own_files(self) -> dict[str, Path]:
+        """The index and the parts' files, by their names in the folder. Videos and notes beside them do not count."""
+        paths = [self.folder / "model_index.json", *self.folder.glob("*/*"), *self.folder.glob("*/*/*")]
+        named = {path.relative_to(self.folder): path for path in paths if path.suffix in _PART_SUFFIXES}
+        return {
+            name.as_posix(): path
+            for name, path in named.items()
+            if path.is_file() and not any(part.startswith(".") for part in name.parts)
+        }
 
     def tensors(self, part: str) -> dict[str, StoredTensor]:
         """Every tensor of a part whose files have been fetched."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from vcore.errors import VcoreError
 from vcore.files import LFS_ADVICE, LFS_POINTER
 
-__all__ = ["FLOATS", "NUMBERS", "StoredTensor", "read_header"]
+__all__ = ["FLOATS", "NUMBERS", "StoredTensor", "read_header", "read_metadata"]
 
 MAX_HEADER_BYTES = 100 << 20
 # The formats that hold weights as they are: PyTorch's name for each, and its size.
