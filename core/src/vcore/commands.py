@@ -129,7 +129,8 @@ def counting(title: str, total: int) -> Iterator[Callable[[int], None]]:
 
 def identity(pipe: "Pipeline", requests: Iterable["Request"], ignoring: Iterable[str] = ()) -> list[str]:
     """For each request a digest of all that decides its video, by which a rerun can recognise finished work."""
-    from vcore.cli.naming import AskedFor, digest
+    from vcore.cli.identity import AskedFor
+    from vcore.cli.naming import digest
 
     asked_for = AskedFor(pipe)
     return [digest(asked_for(request, tuple(ignoring))) for request in requests]
