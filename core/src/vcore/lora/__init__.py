@@ -11,8 +11,9 @@ import pydantic
 
 from vcore.errors import VcoreError, suggest
 from vcore.files import user_path
+from vcore.lora._files import locate, read_record
 
-__all__ = ["Lora"]
+__all__ = ["Lora", "trained_for"]
 
 _SUFFIXES = re.compile(r"(?P<file>.+?)(:(?P<strength>[^:@/\\]*))?(@(?P<expert>[0-9]{1,3}))?", re.DOTALL)
 
@@ -29,6 +30,12 @@ class Lora:
     strength: float = 1.0
     expert: int | None = None
     allow_unmatched: bool = False
+
+
+def trained_for(lora: Lora) -> dict[str, Any]:
+    """The settings, as in a `vcore.json`, that a LoRA which vcore trained needs. Other LoRAs have none."""
+    record = read_record(locate(lora.file))
+    return record.settings if record else {}
 
 
 def split_suffixes(text: str) -> dict[str, str]:
