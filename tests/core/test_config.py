@@ -47,6 +47,8 @@ def test_a_prompt_on_the_command_line_replaces_the_configs(read):
     [
         ("seed: 1\nseed: 2\n", "line 2: seed is given twice"),
         ("steps: 1\nnum-inference-steps: 2\n", "num_inference_steps twice"),
+        ("attention.sparsity: 1\nattention_options:\n  sparsity: 0\n", "attention_options.sparsity twice"),
+        ("teacache.threshold: 1\nteacache: false\n", "both teacache=false and teacache.threshold"),
         ("seed: 1\nattention:\n\tsparsity: 1\n", "a.yaml, line 3: not valid YAML"),
         ('seed: 1\nprompt: "a ball\nfps: 8', "a.yaml, lines 2 to 3: not valid YAML"),
         ("a: &a [*a]\n", "not valid YAML"),
@@ -73,6 +75,35 @@ def test_a_config_past_pythons_limits_gets_a_plain_error(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     with pytest.raises(VcoreError, match=name):
         gather([tmp_path / name], {}, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.json", '{"seed": 1, "seed": 2}'),
+        ("a.json", '{"model": {"seed": 1, "seed": 2}}'),
+        ("a.toml", '"model.seed" = 1\n[model]\nseed = 2'),
+    ],
+)
+def test_a_key_with_two_values_is_refused(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(VcoreError, match=f"{name}.* gives .*seed twice, as 1 and 2"):
+        gather([tmp_path / name], {}, [])
+
+
+@pytest.mark.parametrize("pair", [["a.b=1", 'a={"b": 2}'], ['a={"b": 1, "b": 2}'], ["lora=a", "lora_path=b"]])
+def test_set_gives_a_setting_once(pair):
+    with pytest.raises(VcoreError, match=r"--set gives .* twice"):
+        gather([], {}, pair)
+
+
+@given(
+    st.permutations(["teacache=true", "teacache.threshold=1", 'stages=["a", "b"]', "stages.b.c=2", "fps=3", "fps=3"])
+)
+def test_settings_that_agree_all_count_in_any_order(assignments):
+    values = gather([], {}, assignments)
+    assert values == {"teacache": {"threshold": "1"}, "stages": {"a": {}, "b": {"c": "2"}}, "fps": "3"}
+    assert list(values["stages"]) == ["a", "b"]
 
 
 @given(st.text("ab:-[]{}&*#'\"!|>?,.\n 0"))

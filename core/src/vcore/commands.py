@@ -10,11 +10,11 @@ import typer
 from vcore import parallel
 from vcore.cli import HELP_SETTINGS
 from vcore.cli.config import flag, gather, read_config, setting_name
-from vcore.cli.prompts import beside
 from vcore.cli.ranks import on_ranks
 from vcore.cli.records import read_records
 from vcore.cli.terminal import say, show
 from vcore.errors import VcoreError
+from vcore.files import beside
 
 if TYPE_CHECKING:
     from vcore.pipeline import Pipeline
@@ -86,7 +86,7 @@ def prepare(given: Mapping[str, Any], **fixed: Any) -> tuple["Pipeline", list["R
     flags = {name: given.get(name) for name in _SETTINGS.split()}
     values = gather(given.get("config") or (), flags, given.get("assignments") or ())
     file, prompt = values.pop("prompts", None), values.pop("prompt", None)
-    words = given.get("words") or ([prompt] if prompt and not file else [])
+    words = given.get("words") or ([prompt] if prompt else [])
     if not words and not file:
         raise VcoreError("give one or more prompts, each in quotes, or --prompts FILE")
     for name in (*fixed, *(f"{name}_options" for name in fixed)):

@@ -1,16 +1,15 @@
 """Reads text as people save it, and writes files whole or not at all."""
 
-import codecs
 import gzip
 import json
-import logging
 import os
 import re
 import secrets
 import shutil
 import tempfile
+import unicodedata
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -29,19 +28,10 @@ __all__ = [
     "user_path",
 ]
 
-log = logging.getLogger("vcore")
-
 MAX_TEXT_BYTES = 64 << 20
 LFS_POINTER = b"version https://git-lfs"
 LFS_ADVICE = "is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository"
-
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_NEWLINE = re.compile(r"\r\r\n|\r\n?|\n")
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -49,31 +39,21 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises)
 
 
+def beside(folder: Path, name: object) -> Path:
+    """The file that a text names, perhaps with Windows' backslashes, or with accents stored as another system does."""
+    slashed = str(name).replace("\\", "/")
+    spellings = str(name), slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)
+    files = [folder / user_path(spelling) for spelling in spellings]
+    return next(filter(os.path.lexists, files), files[1])
+
+
 def cache_folder() -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vcore")
     return Path(os.environ.get("VCORE_CACHE_DIR") or home)
 
 
-def _decode(data: bytes, path: Path) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    # Words in single bytes show that a NUL is a stray one, and not half of a UTF-16 letter.
-    if encoding == "utf-8" and b"\0" in data and not re.search(rb"[a-z]{2} [a-z]{2}", data):
-        encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-    # Western Windows programs write cp1252, where accents and curly quotes stand among ASCII letters. Long runs of
-    # high bytes mean another code page, which cannot be told from its neighbours.
-    high = bytes(byte >> 7 for byte in data)
-    if encoding == "utf-8" and b"\1\1\1\1" not in high and not {0x81, 0x8D, 0x8F, 0x90, 0x9D} & set(data):
-        log.warning(f"{path} is not UTF-8 (line {line}), and was read as Windows-1252")
-        return data.decode("cp1252")
-    raise VcoreError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8")
-
-
 def read_text(path: Path) -> str:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252 text, gzipped or not, without byte-order marks and with `\\n` newlines."""
+    """UTF-8, UTF-16 or UTF-32 text, gzipped or not, without byte-order marks and with `\\n` newlines."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)
@@ -86,17 +66,33 @@ def read_text(path: Path) -> str:
         raise VcoreError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB, the limit for text files")
     if data.startswith(LFS_POINTER):
         raise VcoreError(f"{path} {LFS_ADVICE}")
-    text = _decode(data, path)
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise VcoreError(f"{path} is not a text file: line {line} holds a NUL character")
-    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        text = _NEWLINE.sub("\n", data.decode(json.detect_encoding(data)))
+    except UnicodeDecodeError as error:
+        line = len(_NEWLINE.split(error.object[: error.start].decode(error.encoding)))
+        found = f"the byte 0x{error.object[error.start]:02X} is not {error.encoding.upper()}"
+        raise VcoreError(f"{path}, line {line}: {found}. Save the file as UTF-8") from None
+    # One stray NUL at the start would make UTF-8 pass for UTF-16.
+    if "\0" in text or (0 in data[:2] and data.count(0) == 1):
+        line = text.count("\n", 0, max(text.find("\0"), 0)) + 1
+        raise VcoreError(f"{path}: line {line} holds a NUL character. Save the file as UTF-8 text")
     return text.replace("\n\ufeff", "\n").lstrip("\ufeff").removesuffix("\x1a")
 
 
+def unique_keys(pairs: Iterable[tuple[str, Any]], where: object) -> dict[str, Any]:
+    """As `dict`, but refuses a key with two different values."""
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values and repr(values[key]) != repr(value):
+            raise VcoreError(f"{where} gives {key} twice, as {values[key]!r:.40} and {value!r:.40}. Keep one")
+        values[key] = value
+    return values
+
+
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    where = path if "\n" in text else f"{path}, line {first_line}"
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=lambda pairs: unique_keys(pairs, where))
     except json.JSONDecodeError as error:
         raise VcoreError(f"{path}, line {first_line + error.lineno - 1}: not valid JSON: {error.msg}") from None
     except (RecursionError, ValueError) as error:

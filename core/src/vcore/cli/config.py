@@ -4,14 +4,14 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import typer
 
-from vcore.errors import VcoreError, listing
-from vcore.files import parse_json, read_text, user_path
+from vcore.errors import VcoreError
+from vcore.files import beside, parse_json, read_text, unique_keys, user_path
 
 VERSION = 1
 # Other names that people and other programs use for the same settings.
@@ -44,31 +44,52 @@ def _value(text: str) -> Any:
     """Lists and objects are written as JSON. Other values stay text, for the option that owns them to read."""
     if text.startswith(("[", "{")):
         try:
-            return json.loads(text)
-        except ValueError:
+            return json.loads(text, object_pairs_hook=lambda pairs: unique_keys(pairs, "--set"))
+        except (ValueError, RecursionError):
             pass
     return text
 
 
-def assign(values: dict[str, Any], key: object, value: Any) -> None:
-    """Set a dotted key, merging into what is there."""
-    if isinstance(value, Mapping) and value:
-        for inner, item in value.items():
-            assign(values, f"{key}.{inner}", item)
-        return
-    head, *rest = str(key).split(".")
-    head = setting_name(head)
-    *groups, last = [_GROUPS.get(head, head) if rest else head, *rest]
+def _dotted(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Each value under its one full name, however it was nested or spelled."""
+    for key, value in pairs:
+        if isinstance(value, Mapping) and value:
+            yield from _dotted((f"{key}.{inner}", item) for inner, item in value.items())
+        else:
+            head, dot, rest = key.partition(".")
+            head = setting_name(head)
+            yield (f"{_GROUPS.get(head, head)}.{rest}" if dot else head), value
+
+
+def _assign(values: dict[str, Any], name: str, value: Any) -> None:
+    """Set a dotted name, merging into what is there."""
+    *groups, last = name.split(".")
     for group in groups:
         found = values.get(group)
         if not isinstance(found, dict):
             values[group] = {str(name): {} for name in found} if isinstance(found, list) else {}
         values = values[group]
-    # --teacache asks for nothing that a config's options for it have not.
+    # --teacache keeps the options that a config gave it.
     if value is not None and not (value is True and isinstance(values.get(last), dict)):
         values[last] = value
-    elif value is None and head == "stages" and len(rest) == 1:
+    elif value is None and groups == ["stages"]:
         values.setdefault(last, {})
+    elif value is None and not groups:
+        values.setdefault(last, None)  # It sets nothing, but a misspelt name is noticed.
+
+
+def _override(values: dict[str, Any], pairs: Iterable[tuple[str, Any]], source: object) -> None:
+    """Apply the settings of one source. They outrank those in `values`, but none may undo another."""
+    dotted = list(_dotted(pairs))
+    given = unique_keys(((name, value) for name, value in dotted if value is not None), source)
+    groups = {name[: dot.start()]: name for name in given for dot in re.finditer(r"\.", name)}
+    for name, value in given.items():
+        turns_on = isinstance(value, list | dict) or str(value).lower() in ("true", "yes", "on", "1")
+        if name in groups and not turns_on:
+            raise VcoreError(f"{source} gives both {name}={value} and {groups[name]}. Keep one")
+    # A whole group goes first, or it would replace its own options.
+    for name, value in sorted(dotted, key=lambda pair: pair[0] not in groups):
+        _assign(values, name, value)
 
 
 def _parse(path: Path) -> Any:
@@ -104,25 +125,26 @@ def _beside(folder: Path, key: str, value: Any) -> Any:
     if name in ("lora", "lora.file") and isinstance(value, str):
         from vcore.lora import split_suffixes
 
-        beside = str(folder / user_path(value))
-        return beside if value and os.path.lexists(split_suffixes(beside)["file"]) else value
+        nearby = str(folder / user_path(value))
+        return nearby if value and os.path.lexists(split_suffixes(nearby)["file"]) else value
     files = ("image", "prompts", "transformer", "transformer_2")
     names_file = name in files or (name.startswith("attention") and "." in name)
-    found = names_file and isinstance(value, str) and os.path.isfile(folder / user_path(value))  # noqa: PTH113
-    return str(folder / user_path(value)) if found else value
+    found = names_file and isinstance(value, str) and os.path.isfile(beside(folder, value))  # noqa: PTH113
+    return str(beside(folder, value)) if found else value
 
 
 def _merge(values: dict[str, Any], path: Path) -> None:
     stored = read_config(path, VERSION)
     if all(isinstance(stored.get(section), dict) for section in ("generator", "request")):
         raise VcoreError(f"{path} is nested as FastVideo's are. Put model_path, prompt and the rest at the top level")
-    names = [setting_name(key) for key, value in stored.items() if not isinstance(value, dict)]
-    if twice := sorted({name for name in names if names.count(name) > 1}):
-        raise VcoreError(f"{path} gives {listing(twice)} twice, under different names")
-    # A name without a value sets nothing, but is kept so that a misspelt one is noticed.
-    values |= {name: values.get(name) for name in names if "." not in name}
-    for key, value in stored.items():
-        assign(values, key, _beside(path.parent, key, value))
+    _override(values, ((key, _beside(path.parent, key, value)) for key, value in stored.items()), path)
+
+
+def _assignment(assignment: str) -> tuple[str, Any]:
+    key, equals, text = assignment.partition("=")
+    if not equals or not key.strip():
+        raise VcoreError(f"--set takes NAME=VALUE, not {assignment!r}")
+    return key.strip(), text if setting_name(key).endswith("prompt") else _value(text)
 
 
 def gather(configs: Iterable[Path], flags: Mapping[str, Any], assignments: Iterable[str]) -> dict[str, Any]:
@@ -135,11 +157,6 @@ def gather(configs: Iterable[Path], flags: Mapping[str, Any], assignments: Itera
             raise VcoreError(f"{config} is nested too deeply") from None
     if flags.get("prompt") is not None or flags.get("prompts") is not None:
         values = {name: value for name, value in values.items() if name not in ("prompt", "prompts")}
-    for key, value in flags.items():
-        assign(values, key, value)
-    for assignment in assignments:
-        key, equals, text = assignment.partition("=")
-        if not equals or not key.strip():
-            raise VcoreError(f"--set takes NAME=VALUE, not {assignment!r}")
-        assign(values, key.strip(), text if setting_name(key).endswith("prompt") else _value(text))
+    _override(values, ((key, value) for key, value in flags.items() if value is not None), "the command")
+    _override(values, map(_assignment, assignments), "--set")
     return values

@@ -2,7 +2,6 @@
 
 import difflib
 import logging
-import os
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 from vcore.cli.config import setting_name
 from vcore.cli.records import read_records
 from vcore.errors import VcoreError, listing
-from vcore.files import user_path
+from vcore.files import beside, unique_keys
 
 log = logging.getLogger("vcore")
 
@@ -24,20 +23,11 @@ class Row:
     settings: dict[str, Any]
 
 
-def beside(folder: Path, name: object) -> Path:
-    """The file that a row names, perhaps with Windows' backslashes."""
-    file = folder / user_path(str(name))
-    return file if os.path.lexists(file) else folder / str(name).replace("\\", "/")
-
-
 def _settings(record: Any, where: str, folder: Path) -> dict[str, Any]:
     record = {"prompt": record} if isinstance(record, str) else record
     if not isinstance(record, dict):
         raise VcoreError(f"{where} must be a prompt or an object, not {type(record).__name__}")
-    pairs = [(setting_name(key), value) for key, value in record.items() if value is not None]
-    settings = dict(pairs)
-    if any(settings[name] != value for name, value in pairs if isinstance(value, str | int)):
-        raise VcoreError(f"{where} gives one setting twice, under different names")
+    settings = unique_keys(((setting_name(key), value) for key, value in record.items() if value is not None), where)
     if not isinstance(prompt := settings.get("prompt"), str) or not prompt.strip():
         raise VcoreError(f"{where} has no text under prompt or caption")
     settings["prompt"] = prompt.strip()

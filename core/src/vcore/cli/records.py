@@ -15,7 +15,9 @@ from vcore.files import parse_json, read_text
 log = logging.getLogger("vcore")
 
 _DELIMITERS = ",;\t|"
-_TEXT_SETTINGS = ("prompt", "negative_prompt", "image")
+_PROSE = ("prompt", "negative_prompt")
+_NUMBER = re.compile(r"-?[\d.,]+")
+_FILE_NAME = re.compile(r".+\.[A-Za-z]\w{1,3}")
 
 Records = Iterator[tuple[str, Any]]
 Naming = Callable[[object], str]
@@ -36,13 +38,9 @@ def _json_lines(text: str, path: Path) -> Records:
 
 
 def _json(text: str, path: Path) -> Records:
-    if re.match(r"\s*\{.*\}[ \t]*\n\s*\{", text):
-        yield from _json_lines(text, path)
-        return
     rows, shared = parse_json(text, path), {}
     if isinstance(rows, dict):
-        key = next((key for key in ("data", "prompts") if key in rows), None)
-        rows, shared = (rows.pop(key), rows) if key else ([rows], {})
+        rows, shared = rows.pop("data", None), rows
     if not isinstance(rows, list):
         raise VcoreError(f'{path} must hold a list of rows, or {{"data": [rows]}}')
     for number, row in enumerate(rows, 1):
@@ -53,51 +51,68 @@ def _json(text: str, path: Path) -> Records:
         yield f"row {number}", row
 
 
-def _find_header(lines: list[str], path: Path, naming: Naming) -> tuple[int, str]:
-    """The line that has a prompt column, which may stand below a title, and its delimiter."""
+def _delimiter(heading: str, path: Path, naming: Naming) -> str | None:
+    """The one that gives a header's line a prompt column."""
     # A lone heading shows no delimiter, so the file's name decides.
-    delimiters = _DELIMITERS if path.suffix.lower() == ".csv" else f"\t{_DELIMITERS}"
-    for number, line in enumerate(lines[:50]):
-        for delimiter in delimiters:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if "prompt" in map(naming, cells):
-                return number, delimiter
-    raise VcoreError(f"{path} needs a header row with a column named prompt or caption. For bare prompts, use .txt")
+    for delimiter in _DELIMITERS if path.suffix.lower() == ".csv" else f"\t{_DELIMITERS}":
+        if "prompt" in map(naming, next(csv.reader([heading], delimiter=delimiter, skipinitialspace=True), [])):
+            return delimiter
+    return None
 
 
 def _cell(name: str, text: str, delimiter: str, where: str) -> str:
     if name in ("seed", "height", "width") and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
         raise VcoreError(f"{where}: write the {name} {text} without a point, which may or may not mark thousands")
     # Where commas are decimal marks, spreadsheets separate columns with something else.
-    decimal = delimiter != "," and name not in _TEXT_SETTINGS and re.fullmatch(r"\d+,(\d{1,2}|\d{4,})", text)
+    decimal = delimiter != "," and name not in (*_PROSE, "image") and re.fullmatch(r"\d+,(\d{1,2}|\d{4,})", text)
     return text.replace(",", ".") if decimal else text
+
+
+def _check_cells(cells: list[str], header: list[str], line: str, heading: str, delimiter: str, where: str) -> None:
+    """Refuse a row in which a prompt's own comma or semicolon may have been taken for the end of its cell."""
+    if any(cells[len(header) :]):
+        advice = f"Put double quotes around text that holds {delimiter!r}"
+        raise VcoreError(f"{where} has {len(cells)} cells under {len(header)} headings. {advice}")
+    for name, next_name, text, after in zip(header, header[1:], cells, cells[1:], strict=False):
+        if delimiter not in ",;" or name not in _PROSE or not text or not after or _FILE_NAME.fullmatch(after):
+            continue
+        # A quote between the two cells, or no space after the delimiter, shows that they are meant as two.
+        joined = re.sub(r"\s+", " ", f"{text}{delimiter} {after}")
+        reads_as_one = joined in re.sub(r"\s+", " ", line).replace(f" {delimiter}", delimiter)
+        if _NUMBER.fullmatch(after):
+            doubtful = reads_as_one and f"{delimiter} " not in heading
+        else:
+            doubtful = reads_as_one or (len(cells) > len(header) and f"{text}{delimiter}{after}" in line)
+        if doubtful:
+            raise VcoreError(
+                f"{where}: {after[:40]!r} may be the rest of {text[-40:]!r}, or belong under {next_name!r}. "
+                "Put double quotes around the whole text of each cell"
+            )
 
 
 def _table(text: str, path: Path, naming: Naming = setting_name) -> Records:
     lines = text.split("\n")
-    done = 0
+    done = start = next((number for number, line in enumerate(lines) if line.strip(f" {_DELIMITERS}")), 0)
     try:
-        start, delimiter = _find_header(lines, path, naming)
-        if any(line.strip(f" {_DELIMITERS}") and not line.lower().startswith("sep=") for line in lines[:start]):
-            log.warning(f"{path}: the header is on line {start + 1}, and what stands above it is not used")
-        done = start + 1
+        if (delimiter := _delimiter(lines[start], path, naming)) is None:
+            raise VcoreError(
+                f"{path} needs a header row with a column named prompt or caption, and line {start + 1} has none. "
+                "Remove any title above the header. For bare prompts, use .txt"
+            )
         table = io.StringIO("\n".join(lines[start:]))
         reader = csv.reader(table, delimiter=delimiter, skipinitialspace=True, strict=True)
         header = [naming(cell) for cell in next(reader)]
         if twice := {name for name in header if name and header.count(name) > 1}:
             raise VcoreError(f"{path} has more than one column for {listing(sorted(twice))}")
+        done = start + reader.line_num
         for cells in reader:
-            line, done = lines[done], start + reader.line_num
-            where, cells = f"line {done}", [cell.strip() for cell in cells]
-            split = delimiter == "," and ", " in line and '"' not in line and ", " not in lines[start]
-            if split and len(cells) <= len(header):
-                log.warning(f"{path}, {where}: a comma starts a new cell. Put double quotes around text that holds one")
-            if any(cells[len(header) :]):
-                advice = f"Put double quotes around text that holds {delimiter!r}"
-                raise VcoreError(f"{path}, {where} has {len(cells)} cells under {len(header)} headings. {advice}")
-            if any(cells) and list(map(naming, cells)) != header:
-                filled = [(name, cell) for name, cell in zip(header, cells, strict=False) if cell]
-                yield where, {name: _cell(name, cell, delimiter, f"{path}, {where}") for name, cell in filled}
+            line, done = "\n".join(lines[done : start + reader.line_num]), start + reader.line_num
+            where, cells = f"{path}, line {done}", [cell.strip() for cell in cells]
+            if list(map(naming, cells)) == header:
+                raise VcoreError(f"{where} repeats the header. Remove it")
+            _check_cells(cells, header, line, lines[start], delimiter, where)
+            if filled := [(name, cell) for name, cell in zip(header, cells, strict=False) if cell]:
+                yield f"line {done}", {name: _cell(name, cell, delimiter, where) for name, cell in filled}
     except csv.Error as error:
         raise VcoreError(
             f"{path} is not valid CSV from line {done + 1} on ({error}). Check its double quotes"
@@ -113,12 +128,10 @@ def read_records(path: Path, naming: Naming = setting_name) -> Records:
     if (reader := _READERS.get(path.suffix.lower())) is None:
         raise VcoreError(f"{path}: a prompts file ends in {', '.join(SUFFIXES)}. Save a spreadsheet as CSV")
     text = read_text(path)
-    if fenced := re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL):  # As copied from a chat or a README.
-        text = fenced[1]
-    if reader is _json_lines and text.lstrip().startswith("["):
-        reader = _json
+    if text.startswith("```"):
+        raise VcoreError(f"{path}, line 1: remove the lines of backticks around the text")
     # Spreadsheets save "Unicode text" as a table with tabs, under the name .txt.
-    headings = text.partition("\n")[0].split("\t")
+    headings = text.lstrip().partition("\n")[0].split("\t")
     if reader is _lines and len(headings) > 1 and "prompt" in map(naming, headings):
         reader = _table
     return _table(text, path, naming) if reader is _table else reader(text, path)

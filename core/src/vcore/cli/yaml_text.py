@@ -49,7 +49,7 @@ def parse_yaml(text: str, path: Path) -> Any:
     except yaml.MarkedYAMLError as error:
         # An unclosed quote or bracket is noticed far from where it opened.
         lines = sorted({mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark})
-        where = f"line{'s' * (len(lines) > 1)} {' to '.join(map(str, lines))}"
+        where = f"lines {lines[0]} to {lines[1]}" if len(lines) > 1 else f"line {lines[0]}"
         raise VcoreError(f"{path}, {where}: not valid YAML: {error.problem}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise VcoreError(f"{path} is not valid YAML: {error}") from None
