@@ -9,6 +9,7 @@ from pathlib import Path
 
 import av
 import pytest
+from PIL import Image
 
 from tests.helpers import SMALL_FLAGS, picture
 from tests.parallel.ranks import CONTEXT
@@ -27,7 +28,11 @@ def files(folder="."):
 
 @pytest.fixture
 def run(cli, tiny):
-    return lambda *arguments: cli("run", "-m", tiny(), *SMALL_FLAGS, *arguments)
+    def run(*arguments):
+        usual = {"-m": tiny(), **dict(zip(SMALL_FLAGS[::2], SMALL_FLAGS[1::2], strict=True))}
+        return cli("run", *(word for pair in usual.items() if pair[0] not in arguments for word in pair), *arguments)
+
+    return run
 
 
 @pytest.fixture
@@ -117,6 +122,13 @@ def test_set_beats_flags_which_beat_the_config(run, name, text):
         (["a", "--height", 40], "32 or 48"),
         (["a", "--set", "sead=1"], "Did you mean 'seed'"),
         (["a", "--set", "seed"], "NAME=VALUE"),
+        (["a", "--steps", 2, "--num_inference_steps=3"], "--steps/--num-inference-steps takes one value"),
+        (["a", "-oa.mp4", "--output", "b.mp4"], "was given 'a.mp4', 'b.mp4'"),
+        (["--prompt", "a", "--prompt", "b"], "--prompt takes one value"),
+        (["--prompts", "a.txt", "--prompts", "b.txt"], "--prompts takes one value"),
+        (["a", "--set", "steps=2", "--set", "num-inference-steps=3"], "--set gives num_inference_steps twice"),
+        (["a", "--seed", 1, "--seed", -1], "seed"),
+        (["a", "--set", "seed=[]"], "seed"),
         (["a", "--tp-size", 2], "Use --num-gpus"),
         (["a", "--image", "absent.png"], "absent.png"),
         (["a", "--config", "absent.yaml"], "absent.yaml"),
@@ -136,6 +148,81 @@ def test_a_mistake_gets_one_message_before_weights_load(run, loads, arguments, m
     code, out, err = run(*arguments)
     assert code != 0 and message in err
     assert (out, loads, files()) == ("", [], [])
+
+
+def test_a_flag_may_repeat_with_the_same_value(run):
+    plan = json.loads(run("a", "--fps", 6, "--fps=6", "--seed", 1, "--seed", 1, "--dry-run", "--dry-run")[1])
+    assert (plan["fps"], plan["seed"]) == (6, 1)
+
+
+def test_a_plugins_commands_and_subcommands_refuse_a_repeated_flag(cli, install):
+    source = """
+        from vcore.commands import group
+
+        def greet(name: str = "", loud: bool = False, also: list[str] = []):
+            print(name, loud, *also)
+
+        words = group("Words.", greet)
+        vcore_commands = hookimpl(lambda: [Component("greet", "hello:greet"), Component("words", "hello:words")])
+    """
+    install("hello", source)
+    for command in (["greet"], ["words", "greet"]):
+        assert cli(*command, "--name", "--name", "--also", "a", "--also", "b") == (0, "--name False a b\n", "")
+        assert "--name takes one value, and was given 'a', 'b'" in cli(*command, "--name", "a", "--name", "b")[2]
+        assert "--loud/--no-loud takes one value" in cli(*command, "--loud", "--no-loud")[2]
+
+
+def test_each_seed_makes_a_video_from_one_load(run, loads):
+    assert run("a ball", "--seed", 1, "--seed", 2, "-o", "one.mp4")[0] == 0
+    assert {path.name: settings_of(path)["seed"] for path in files()} == {"one-1.mp4": 1, "one-2.mp4": 2}
+    assert len(loads) == 1
+    run("a ball", "--seed", 2, "-o", "alone.mp4")
+    assert Path("alone.mp4").read_bytes() == Path("one-2.mp4").read_bytes()
+    plans = json.loads(run("a ball", "--set", "seed=[3, 4]", "--seed", 5, "--dry-run")[1])
+    assert [plan["output"] for plan in plans] == ["a-ball-3.mp4", "a-ball-4.mp4"]
+    assert "one-2.mp4 already exists" in run("a ball", "--seed", 3, "--seed", 2, "-o", "one.mp4")[2]
+    assert not Path("one-3.mp4").exists()
+
+
+def test_each_seed_makes_a_video_of_each_row_that_has_none_of_its_own(run):
+    Path("shots.csv").write_text("prompt,seed\na ball,\na cube,7\n")
+    run("--prompts", "shots.csv", "--seed", 1)
+    assert "skipping 2 of 3" in run("--prompts", "shots.csv", "--seed", 1, "--seed", 2)[2]
+    made = sorted((plan["prompt"], plan["seed"]) for plan in map(settings_of, files("outputs")))
+    assert made == [("a ball", 1), ("a ball", 2), ("a cube", 7)]
+
+
+@pytest.mark.parametrize("flags", [[], ["--format", "gif"], ["--num-frames", 1]], ids=["mp4", "gif", "png"])
+def test_only_a_rows_whole_video_counts_as_finished(run, flags):
+    Path("shots.txt").write_text("a ball\na cube")
+    command = "--prompts", "shots.txt", "--seed", 0, *flags
+    run(*command)
+    ball, cube = files("outputs")
+    whole = ball.read_bytes()
+
+    def finished():
+        return [plan["finished"] for plan in json.loads(run(*command, "--dry-run")[1])]
+
+    assert finished() == [True, True]
+    for damaged in (b"", whole[:20], whole[: len(whole) // 2], whole[:-1], cube.read_bytes(), b"mine"):
+        ball.write_bytes(damaged)
+        assert finished() == [False, True]
+
+    assert "It is kept" in run(*command)[2]
+    [again] = set(files("outputs")) - {ball, cube}
+    assert (ball.read_bytes(), again.read_bytes(), finished()) == (b"mine", whole, [True, True])
+    again.write_bytes(b"")
+    run(*command)
+    assert (ball.read_bytes(), again.read_bytes(), len(files("outputs"))) == (b"mine", whole, 3)
+
+
+def test_a_changed_image_makes_another_video(run, tiny):
+    Path("shots.csv").write_text("prompt,image\na ball,first.png")
+    names = set()
+    for size, colour in (((48, 32), "red"), ((48, 32), "blue")):
+        Image.new("RGB", size, colour).save("first.png")
+        names.add(json.loads(run("-m", tiny("i2v"), "--prompts", "shots.csv", "--dry-run")[1])[0]["output"])
+    assert len(names) == 2
 
 
 def test_an_unknown_command_gets_a_suggestion(cli):
@@ -176,7 +263,9 @@ def test_finished_rows_belong_to_the_weights_and_not_to_their_folders_name(run, 
     run(*flags)
     assert "skipping 1 of 1" in run(*flags, "-m", checkpoint)[2]
     shard = next(checkpoint.glob("transformer/*.safetensors"))
-    shard.write_bytes(shard.read_bytes()[:-4] + bytes(4))
+    data = bytearray(shard.read_bytes())
+    data[len(data) * 2 // 3 & ~3] ^= 1
+    shard.write_bytes(data)
     run(*flags, "-m", checkpoint)
     assert len(files("cfg5.0")) == 2
 
@@ -225,7 +314,7 @@ def command_that_hears(number, log, arguments):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_leaves_no_partial_file(tiny, tmp_path, number):
     out, log = tmp_path / "out", tmp_path / "log"
-    arguments = ["run", "a ball", "-m", tiny(), *SMALL_FLAGS, "--num-frames", 4097, "--steps", 1, "-o", out]
+    arguments = ["run", "a ball", "-m", tiny(), *SMALL_FLAGS, "--set", "num_frames=4097", "--set", "steps=1", "-o", out]
     process = CONTEXT.Process(target=command_that_hears, args=(number, log, arguments), daemon=True)
     process.start()
     while not files(out):
@@ -244,3 +333,32 @@ def test_a_reader_that_leaves_early_gets_no_traceback(argument):
     done = subprocess.run([sys.executable, "-m", "vcore", argument], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (done.returncode, done.stderr) == (1, b"")
+
+
+needs_a_full_disk = pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+
+
+@needs_a_full_disk
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize("command", ["plugins", "--version", "run --help", "chatter"])
+def test_a_full_disk_under_stdout_gets_one_message(install, tmp_path, command, unbuffered):
+    install(
+        "loud", 'def chatter(): print("a")\nvcore_commands = hookimpl(lambda: [Component("chatter", "loud:chatter")])'
+    )
+    env = {**os.environ, "PYTHONPATH": str(tmp_path / "site"), "PYTHONUNBUFFERED": unbuffered}
+    with Path("/dev/full").open("w") as full:
+        arguments = [sys.executable, "-m", "vcore", *command.split()]
+        done = subprocess.run(arguments, stdout=full, stderr=subprocess.PIPE, env=env, text=True)
+        assert done.returncode == subprocess.run(arguments, stdout=full, stderr=full, env=env).returncode == 1
+    assert re.fullmatch(r"error: cannot write (to stdout|the output): No space left on device\n", done.stderr)
+
+
+@needs_a_full_disk
+@pytest.mark.parametrize(("stream", "code", "made"), [("stdout", 1, 1), ("stderr", 0, 2)])
+def test_a_full_log_loses_no_video(run, monkeypatch, stream, code, made):
+    Path("shots.txt").write_text("# a ball\na cube")
+    monkeypatch.setattr("vcore.cli.progress._SECONDS_BETWEEN_LINES", -1)
+    with Path("/dev/full").open("w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, stream, full)
+        assert run("--prompts", "shots.txt")[0] == code
+    assert f"skipping {made} of 2" in run("--prompts", "shots.txt")[2]

@@ -4,10 +4,11 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from vcore._registry import registry
-from vcore.errors import VcoreError
+from vcore.cli.terminal import drop_unwritable_output, plain_message, show, showing_log, try_to_say
+from vcore.errors import VcoreError, listing
 
 HELP_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
 running: list[str] = []
@@ -38,13 +39,28 @@ def _dashed(arguments: Sequence[str]) -> list[str]:
     return [*dashed, *arguments[end:]]
 
 
+def _refuse_repeats(command: Any, arguments: list[str]) -> None:
+    """Typer keeps only a flag's last value. This changes `command` to keep all, and refuses any that differ."""
+    single = [flag for flag in command.params if flag.param_type_name == "option" and not (flag.multiple or flag.count)]
+    for flag in single:
+        flag.multiple = True
+    context = command.context_class(command, **{**command.context_settings, "resilient_parsing": True})
+    given, rest, _ = command.make_parser(context).parse_args(list(arguments))
+    for flag in single:
+        if len(values := dict.fromkeys(given.get(flag.name, ()))) > 1:
+            names = "/".join([*flag.opts, *flag.secondary_opts])
+            raise VcoreError(f"{names} takes one value, and was given {listing(map(repr, values))}. Keep one")
+    if rest and rest[0] in getattr(command, "commands", ()):
+        _refuse_repeats(command.commands[rest[0]], rest[1:])
+
+
 def _dispatch(arguments: Sequence[str]) -> None:
     if not arguments or arguments[0] in ("-h", "--help", "help"):
-        return print(_usage(), flush=True)
+        return show(_usage())
     if arguments[0] == "--version":
         import vcore
 
-        return print(f"vcore {vcore.__version__}", flush=True)
+        return show(f"vcore {vcore.__version__}")
     if list(arguments) in (["plugins"], ["plugins", "--json"]):  # Starting Typer would double the time.
         from vcore.cli.listing import list_plugins
 
@@ -57,6 +73,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
     if not isinstance(app, typer.Typer):
         function, app = app, typer.Typer(add_completion=False, rich_markup_mode=None)
         app.command(name, context_settings=HELP_SETTINGS)(function)
+    _refuse_repeats(typer.main.get_command(app), _dashed(arguments[1:]))
     try:
         typer.main.get_command(app).main(_dashed(arguments[1:]), prog_name=f"vcore {name}")
     except SystemExit as end:
@@ -70,8 +87,6 @@ def _terminate(number: int, frame: object) -> NoReturn:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    from vcore.cli.terminal import say, showing_log
-
     endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
     # nohup ignores SIGHUP, and that must hold.
     previous = {n: signal.signal(n, _terminate) for n in endings if signal.getsignal(n) != signal.SIG_IGN}
@@ -79,16 +94,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         with showing_log():
             _dispatch(running)
-    except VcoreError as error:
-        if os.environ.get("VCORE_TRACEBACK"):
-            raise
-        say(f"error: {error}", on_every_rank=True)
-        sys.exit(1)
+        print(end="", flush=True)  # A plugin's `print` may still be in the buffer.
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # As in `vcore plugins | head`. Typer ends its commands the same way.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
+        sys.exit(1)
+    except Exception as error:
+        if os.environ.get("VCORE_TRACEBACK") or (message := plain_message(error)) is None:
+            raise
+        try_to_say(f"error: {message}", on_every_rank=True)
         sys.exit(1)
     finally:
+        drop_unwritable_output()
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -39,6 +38,17 @@ class RunOptions(Options):
     num_gpus: pydantic.PositiveInt | None = None
     sp_size: pydantic.PositiveInt | None = None
     tp_size: int | None = None
+    seed: list[int] | None = pydantic.Field(None, min_length=1)
+
+    @pydantic.field_validator("seed", mode="before")
+    @classmethod
+    def _one_or_more(cls, seed: Any) -> Any:
+        return seed if isinstance(seed, list) else [seed]
+
+    @property
+    def seeds(self) -> list[dict[str, int]]:
+        """What to add to a prompt's settings for each of its videos."""
+        return [{"seed": seed} for seed in dict.fromkeys(self.seed)] if self.seed else [{}]
 
     def suffix(self, request: Request) -> str:
         return f".{self.format or ('png' if request.num_frames == 1 else 'mp4')}"
@@ -53,6 +63,7 @@ class Job:
     path: Path
     seconds_saved: float
     pixels: int
+    overwrite: bool
     finished: bool = False
 
 
@@ -74,26 +85,33 @@ def _one_job(pipe: Pipeline, settings: Mapping[str, Any], options: RunOptions) -
     request = pipe.request(**settings)
     path = user_path(options.output or ".")
     if not options.output or naming.is_folder(options.output):
-        path = naming.free_name(path, request, options.suffix(request))
+        path = naming.free_name(path, f"{naming.slug(request.prompt)}-{request.seed}", options.suffix(request))
     elif options.format and path.suffix.lower() != f".{options.format}":
         raise VcoreError(f"--format {options.format} disagrees with the name {path}")
+    elif len(options.seeds) > 1:
+        path = path.with_stem(f"{path.stem}-{request.seed}")
     check_output(path, request.num_frames, request.fps, options.overwrite)
-    return Job("", {**settings, "seed": request.seed}, path, *_cost(pipe, request))
+    return Job("", {**settings, "seed": request.seed}, path, *_cost(pipe, request), options.overwrite)
 
 
 def _row_jobs(pipe: Pipeline, rows: list[Row], settings: Mapping[str, Any], options: RunOptions) -> list[Job]:
     folder = user_path(options.output or "outputs")
     if folder.suffix.lower() in SUFFIXES and not naming.is_folder(options.output or ""):
         raise VcoreError(f"with --prompts, the output is a folder, not {folder}")
-    names, jobs = naming.RowNames(folder, pipe), []
+    rows = [
+        Row(row.where, {**seed, **row.settings})
+        for row in rows
+        for seed in ([{}] if "seed" in row.settings else options.seeds)
+    ]
+    names, jobs = naming.RowNames(folder, pipe, options.overwrite), []
     for number, (row, request) in enumerate(requests_of(pipe, rows, settings), 1):
-        own = {**settings, **row.settings}
-        path = names.name(number, request, "seed" in own, options.suffix(request))
-        finished = os.path.lexists(path) and not options.overwrite
+        path, finished = names.name(number, request, "seed" in row.settings, options.suffix(request))
+        overwrite = options.overwrite or naming.is_empty(path)
         if not finished:
             with _about(row.where):
-                check_output(path, request.num_frames, request.fps, options.overwrite)
-        jobs.append(Job(row.where, {**own, "seed": request.seed}, path, *_cost(pipe, request), finished))
+                check_output(path, request.num_frames, request.fps, overwrite)
+        own = {**settings, **row.settings, "seed": request.seed}
+        jobs.append(Job(row.where, own, path, *_cost(pipe, request), overwrite, finished))
     return jobs
 
 
@@ -106,7 +124,7 @@ def _print_plan(pipe: Pipeline, jobs: list[Job]) -> None:
         request = pipe.request(**job.settings)
         plan = {**pipe.describe(request), "memory": pipe.memory(request)}
         plans.append({**plan, **image, "output": str(job.path), **({"finished": job.finished} if job.where else {})})
-    show(json.dumps(plans if jobs[0].where else plans[0], indent=2, ensure_ascii=False))
+    show(json.dumps(plans if jobs[0].where or len(jobs) > 1 else plans[0], indent=2, ensure_ascii=False))
 
 
 def _say_placement(memory: Mapping[str, Any]) -> None:
@@ -130,16 +148,17 @@ def _say_split(memory: Mapping[str, Any], request: Request) -> None:
         "sp_size": "share the tokens",
     }
     if found := [f"{memory[name]} {word}" for name, word in words.items() if memory.get(name, 1) > 1]:
-        say(f"ranks: {' x '.join(found)}" + ", and the DiT's weights" * ("shards" in memory))
+        shards = ", and the DiT's weights" if "shards" in memory else ""
+        say(f"ranks: {' x '.join(found)}{shards}")
 
 
-def _make(pipe: Pipeline, jobs: list[Job], overwrite: bool, timings: dict[str, float], replicas: int) -> None:
+def _make(pipe: Pipeline, jobs: list[Job], timings: dict[str, float], replicas: int) -> None:
     """As many videos at a time as there are replicas."""
     started, lines = time.perf_counter(), []
-    with _about("; ".join(job.where for job in jobs)), showing_progress("prompt") as callback:
+    with _about("; ".join(job.where for job in jobs if job.where)), showing_progress("prompt") as callback:
         for job, stream in zip(jobs, pipe.streams([job.settings for job in jobs], callback=callback), strict=True):
             started = time.perf_counter() - sum(stream.timings.values()) if replicas > 1 else started
-            stream.save(job.path, overwrite=overwrite)
+            stream.save(job.path, overwrite=job.overwrite)
             timings |= {**stream.timings, "write": time.perf_counter() - started - sum(stream.timings.values())}
             if stream.writes:
                 plan, times = stream.settings, ", ".join(f"{name} {seconds:.1f} s" for name, seconds in timings.items())
@@ -157,7 +176,7 @@ def _run(values: Mapping[str, Any], options: RunOptions, ranks: int, world: Grou
     def plan() -> list[Job]:
         if options.prompts:
             return _row_jobs(pipe, prompt_rows(options.prompts, pipe, settings), settings, options)
-        return [_one_job(pipe, settings, options)]
+        return [_one_job(pipe, {**settings, **seed}, options) for seed in options.seeds]
 
     jobs = world.by_first(plan)
     waiting, sp_size = [job for job in jobs if not job.finished], options.sp_size
@@ -181,7 +200,7 @@ def _run(values: Mapping[str, Any], options: RunOptions, ranks: int, world: Grou
         return _print_plan(pipe, jobs)
 
     if len(waiting) < len(jobs):
-        say(f"skipping {len(jobs) - len(waiting)} of {len(jobs)} rows, which are finished")
+        say(f"skipping {len(jobs) - len(waiting)} of {len(jobs)} videos, which are finished")
     if waiting:
         # The largest video is the one that a cap would refuse, and that should come before any work.
         pipe.memory(pipe.request(**max(waiting, key=lambda job: job.pixels).settings))
@@ -193,7 +212,7 @@ def _run(values: Mapping[str, Any], options: RunOptions, ranks: int, world: Grou
             pipe.load_weights(first)
     for at in range(0, len(waiting), replicas):
         timings = {} if at else {"load": time.perf_counter() - started}
-        _make(pipe, waiting[at : at + replicas], options.overwrite, timings, replicas)
+        _make(pipe, waiting[at : at + replicas], timings, replicas)
     return None
 
 

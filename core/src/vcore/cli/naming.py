@@ -2,23 +2,52 @@
 
 import hashlib
 import itertools
+import logging
 import os
-import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
+from vcore.cli.finished import holds_video
 from vcore.cli.identity import AskedFor
 from vcore.errors import VcoreError
 from vcore.files import user_path
 from vcore.pipeline import Pipeline
 from vcore.request import Request
 
+log = logging.getLogger("vcore")
+
+_MAX_SLUG_BYTES = 60
+_VIRAMA = 9  # The combining class of the signs that join two consonants into one letter.
+_THAI_AND_LAO_AM = "\u0e33\u0eb3"  # Vowel signs that Unicode classes as letters.
+
+
+def _letters(text: str) -> list[str]:
+    """Letters and digits, each with the marks that belong to it, and a dash for whatever stands between words."""
+    letters = ["-"]
+    for character in unicodedata.normalize("NFC", text.lower()):
+        category = unicodedata.category(character)
+        if category == "Cf" or "VARIATION SELECTOR" in unicodedata.name(character, ""):
+            continue  # These are invisible.
+        is_mark = category in ("Mn", "Mc") or character in _THAI_AND_LAO_AM
+        is_conjunct = character.isalpha() and unicodedata.combining(letters[-1][-1]) == _VIRAMA
+        if letters[-1] != "-" and (is_mark or is_conjunct):
+            letters[-1] += character
+        elif character.isalnum():
+            letters.append(character)
+        elif letters[-1] != "-":
+            letters.append("-")
+    return letters[1:]
+
 
 def slug(prompt: str) -> str:
-    """Letters and digits of any script, joined by dashes and short enough for any file system."""
-    words = re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", prompt).lower())
-    return "-".join(words).encode()[:60].decode(errors="ignore").strip("-") or "video"
+    """Words of any script, joined by dashes and short enough for any file system."""
+    name = ""
+    for letter in _letters(prompt):
+        if len((name + letter).encode()) > _MAX_SLUG_BYTES:
+            break
+        name += letter
+    return name.strip("-") or "video"
 
 
 def is_folder(output: str) -> bool:
@@ -26,10 +55,13 @@ def is_folder(output: str) -> bool:
     return output.endswith(("/", os.sep)) or os.path.isdir(path) or not path.suffix  # noqa: PTH112 (never raises)
 
 
-def free_name(folder: Path, request: Request, suffix: str) -> Path:
-    stem = f"{slug(request.prompt)}-{request.seed}"
-    names = (folder / f"{stem}{f'-{count}' if count > 1 else ''}{suffix}" for count in itertools.count(1))
+def free_name(folder: Path, stem: str, ending: str) -> Path:
+    names = (folder / (f"{stem}-{count}{ending}" if count > 1 else stem + ending) for count in itertools.count(1))
     return next(path for path in names if not os.path.lexists(path))
+
+
+def is_empty(path: Path) -> bool:
+    return path.is_file() and not path.is_symlink() and not path.stat().st_size
 
 
 def digest(text: str) -> str:
@@ -39,17 +71,30 @@ def digest(text: str) -> str:
 class RowNames:
     """Names that end in a digest of what was asked for, so a finished row is recognised even if rows have moved."""
 
-    def __init__(self, folder: Path, pipe: Pipeline) -> None:
-        self._folder, self._seen = folder, Counter[str]()
-        self._asked_for = AskedFor(pipe)
+    def __init__(self, folder: Path, pipe: Pipeline, overwrite: bool) -> None:
+        self._folder, self._pipe, self._overwrite = folder, pipe, overwrite
+        self._asked_for, self._seen = AskedFor(pipe), Counter[str]()
         try:
-            files = list(folder.iterdir()) if folder.is_dir() else []
+            files = sorted(folder.iterdir()) if folder.is_dir() else []
         except OSError as error:
             raise VcoreError(f"cannot read {folder}: {error.strerror}") from None
-        self._existing = {path.name.rpartition("-")[2]: path for path in files}
+        self._existing = defaultdict[str, list[Path]](list)
+        for path in files:
+            self._existing[path.name.rpartition("-")[2]].append(path)
 
-    def name(self, number: int, request: Request, seeded: bool, suffix: str) -> Path:
-        text = self._asked_for(request, () if seeded else ("seed",))
+    def name(self, number: int, request: Request, seeded: bool, suffix: str) -> tuple[Path, bool]:
+        """The row's file, and whether it is finished. Another file under its name is kept, unless it is empty."""
+        ignoring = () if seeded else ("seed",)
+        text = self._asked_for(request, ignoring)
         self._seen[text] += 1
         ending = digest(f"{text}{self._seen[text]}") + suffix
-        return self._existing.get(ending, self._folder / f"{number:04d}-{slug(request.prompt)}-{ending}")
+        found, own = self._existing[ending], type(request).model_fields.keys() - ignoring
+        settings = {name: value for name, value in self._pipe.describe(request).items() if name in own}
+        if whole := [path for path in found if holds_video(path, settings)]:
+            return whole[0], not self._overwrite
+        if replaceable := [path for path in found if self._overwrite or is_empty(path)]:
+            return replaceable[0], False
+        path = free_name(self._folder, f"{number:04d}-{slug(request.prompt)}", f"-{ending}")
+        if found:
+            log.warning(f"{found[0]} is damaged or is another file. It is kept, and its row goes to {path.name}")
+        return path, False

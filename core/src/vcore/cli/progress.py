@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import rich.console
 import rich.progress
 
 from vcore import parallel
-from vcore.cli.terminal import say
+from vcore.cli.terminal import try_to_say
 from vcore.stage import Progress
 
 _SECONDS_BETWEEN_LINES = 10
@@ -38,7 +38,11 @@ def showing_progress(title: str) -> Iterator[Callable[[Progress], None]]:
         bars.update(tasks[progress.stage], completed=progress.done)
         if not console.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
-            say(f"{progress.stage} {progress.done}/{progress.total}")
+            try_to_say(f"{progress.stage} {progress.done}/{progress.total}")
 
-    with bars:
+    bars.start()
+    try:
         yield update
+    finally:
+        with suppress(OSError):  # The terminal may have closed.
+            bars.stop()

@@ -25,7 +25,7 @@ def run(
     ] = None,
     image: Flags.Image = None,
     negative_prompt: Annotated[str | None, flag(help="What to steer away from.")] = None,
-    seed: Annotated[int | None, flag(help="Random if not given.")] = None,
+    seed: Annotated[list[int] | None, flag(help="Random if not given. Repeat for a video each.")] = None,
     height: Flags.Pixels = None,
     width: Flags.Pixels = None,
     num_frames: Flags.NumFrames = None,
@@ -69,7 +69,12 @@ def run(
         raise VcoreError(f'put the prompt in quotes, as in: vcore run "{" ".join(words)}". For several, use --prompts')
     if words and words[0].lower().endswith(SUFFIXES) and os.path.lexists(words[0]):
         raise VcoreError(f"{words[0]} is a file. To read prompts from it, use --prompts")
-    flags |= {"prompt": words[0] if words else prompt, "stages": stages or None, "lora": lora or None}
+    flags |= {
+        "prompt": words[0] if words else prompt,
+        "stages": stages or None,
+        "lora": lora or None,
+        "seed": seed or None,
+    }
     values = gather(config or (), flags, assignments or ())
     if values.get("prompt") and values.get("prompts"):
         raise VcoreError("give a prompt or --prompts, not both")

@@ -58,8 +58,8 @@ def make_pipeline(
     ]
     pipe = Pipeline(**{**options.model_dump(exclude={"allow_unmatched"}), "lora": loras, **fixed})
     known = {*_settings_of(pipe), *PipelineOptions.model_fields, *own}
-    for name in values.keys() - known:
-        raise VcoreError(f"unknown option {name!r}. {suggest(name, known)}")
+    if unknown := sorted(values.keys() - known):
+        raise VcoreError(f"unknown option {unknown[0]!r}. {suggest(unknown[0], known)}")
     return pipe, among(values, _settings_of(pipe))
 
 
@@ -85,7 +85,7 @@ def requests_of(
             mistakes.append(f"{row.where}: {error}")
         if not mistakes:
             yield row, request
-    if mistakes:
+    if mistakes := list(dict.fromkeys(mistakes)):  # A row comes once for each seed.
         more = [f"and {len(mistakes) - 10} more rows"] if len(mistakes) > 10 else []
         raise VcoreError("\n".join(mistakes[:10] + more))
 

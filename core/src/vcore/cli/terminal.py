@@ -1,13 +1,16 @@
 """Prints messages, which may hold a user's text, as text."""
 
+import errno
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TextIO
 
 from vcore import parallel
+from vcore.errors import VcoreError
 
 _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -19,12 +22,40 @@ def say(message: str, file: TextIO | None = None, on_every_rank: bool = False) -
     file = file or sys.stderr
     message = _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], message)
     encoding = getattr(file, "encoding", None) or "utf-8"
-    print(message.encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
+    try:
+        print(message.encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise VcoreError(f"cannot write to {'stdout' if file is sys.stdout else 'stderr'}: {error.strerror}") from error
 
 
 def show(message: str) -> None:
     """A command's result, on stdout."""
     say(message, sys.stdout)
+
+
+def try_to_say(message: str, on_every_rank: bool = False) -> None:
+    """For a line that is not worth ending the work for, or that reports its end."""
+    with suppress(VcoreError, BrokenPipeError):
+        say(message, on_every_rank=on_every_rank)
+
+
+def plain_message(error: Exception) -> str | None:
+    """What to tell the user, or None for a bug, which needs its traceback."""
+    # Help texts and plugins write without `say`.
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"cannot write {error.filename or 'the output'}: {error.strerror}"
+    return str(error) if isinstance(error, VcoreError) else None
+
+
+def drop_unwritable_output() -> None:
+    """Python flushes stdout and stderr as it exits, and would report a failure again with a traceback."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class _Handler(logging.Handler):
@@ -36,7 +67,7 @@ class _Handler(logging.Handler):
         # A prompts file would repeat one warning for every row.
         if (message := record.getMessage()) not in self._said:
             self._said.add(message)
-            say(f"warning: {message}")
+            try_to_say(f"warning: {message}")
 
 
 @contextmanager
