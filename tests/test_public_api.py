@@ -13,7 +13,7 @@ vcore.checkpoint: Checkpoint
 vcore.commands: Flags beside counting denoise flag group identity on_ranks prepare read_config read_records requests_for
     say setting_name show
 vcore.configs: Config build_from
-vcore.decoding: ALONE Decode Decoder Share exact_convolutions to_uint8
+vcore.decoding: ALONE Decode Decoder Share encoding_convolutions exact_convolutions to_uint8
 vcore.dense: Dense DenseOptions dense_attention
 vcore.digests: file_digest file_digests
 vcore.embeddings: rope_table timestep_features
@@ -26,9 +26,10 @@ vcore.flow: FlowModel FlowOptions Velocity with_guidance
 vcore.hopper: Kernel attend_resources available by_token compile_kernel tensor_map token_source
 vcore.layers: AddNorm CrossAttention FeedForward Fusable HeadNorm PerHeadNorm fuse
 vcore.lora: Lora
-vcore.media.image: read_image
+vcore.media.image: is_still read_image
 vcore.media.metrics: Similarity similarity
-vcore.media.read: open_video read_frames turns upright
+vcore.media.read: Frame open_video read_frames timed_frames turns upright
+vcore.media.truncation: is_truncated
 vcore.media.write: write_video
 vcore.model: Model Preset SizeRule
 vcore.namemap: NameMap Piece Rule
@@ -41,7 +42,8 @@ vcore.pipeline: Pipeline load
 vcore.plugins: API_VERSION Component NamedCheckpoint hookimpl
 vcore.request: Request
 vcore.runtime: Runtime choose_dtype triton_obstacle
-vcore.sampling: Noise draw_by_frame draw_noise guide guided make_scheduler scheduler_part scheduler_shift scheduler_step
+vcore.sampling: Noise draw_by_frame draw_noise guide guided make_scheduler scheduler_part scheduler_shift
+    scheduler_steps
 vcore.stage: FRAMES LATENTS NOISE Field Frames Progress Run Stage State Wrapper insert replace
 vcore.tensorfile: FLOATS NUMBERS StoredTensor read_header read_metadata
 vcore.testing: check_backend check_method check_model check_stage check_validator masked_attention

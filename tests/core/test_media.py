@@ -28,7 +28,7 @@ def test_an_mp4_is_tagged_h264_that_starts_fast_and_keeps_its_colours(tmp_path, 
         codec = stream.codec_context
         assert (codec.name, codec.pix_fmt, stream.frames, float(stream.average_rate)) == ("h264", "yuv420p", 6, fps)
         assert (codec.colorspace, codec.color_primaries, codec.color_trc, codec.color_range) == (1, 1, 1, 1)
-        assert json.loads(container.metadata["comment"]) == {"vcore": 1, **SETTINGS, "fps": fps}
+        assert json.loads(container.metadata["comment"]) == {"vcore": 2, **SETTINGS, "fps": fps}
         # BT.709 puts pure red at luma 63; BT.601, which FFmpeg uses unless told, at 81.
         assert abs(int(next(container.decode(stream)).to_ndarray()[0, 0]) - 63) <= 1
     assert path.read_bytes().index(b"moov") < path.read_bytes().index(b"mdat")

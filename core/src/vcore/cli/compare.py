@@ -19,7 +19,7 @@ def compare(
     from vcore.media.metrics import similarity
     from vcore.media.read import read_frames
 
-    result = similarity(read_frames(first), read_frames(second))
+    result = similarity(read_frames(first, alpha=True), read_frames(second, alpha=True))
     if as_json:
         psnr = result.psnr if math.isfinite(result.psnr) else None
         show(json.dumps({"frames": result.frames, "psnr": psnr, "ssim": result.ssim}))
