@@ -12,6 +12,7 @@ from tests.helpers import SMALL_FLAGS
 from tests.parallel import work
 from tests.parallel.ranks import free_port, on_ranks
 from tests.train import runs
+from vcore.cli.launch import _cause
 from vcore.cli.ranks import _end_with_launcher
 from vcore_train.trainer import _stop_requests
 
@@ -72,8 +73,63 @@ def test_num_gpus_starts_ranks_that_make_one_video(tiny, tmp_path):
 def test_one_ranks_error_ends_all_and_is_the_one_shown(install, cli, tmp_path, monkeypatch):
     install("failing", FAILING)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")]))
+    monkeypatch.delattr(signal, "SIGHUP")  # As on Windows.
     assert cli("fail", "a bad file")[::2] == (1, "error: rank 1: only here: a bad file\n")
     assert not logging.getLogger("torch.distributed.elastic.agent.server.api").isEnabledFor(logging.ERROR)
+
+
+SAVING = """
+    import signal, time
+    from pathlib import Path
+    from vcore.commands import on_ranks
+    from vcore.errors import VcoreError
+
+    def save():
+        def work(world):
+            received = []
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                signal.signal(number, lambda number, frame: received.append(number))
+            Path(f"ready-{world.rank}").touch()
+            while not received:
+                time.sleep(0.01)
+            time.sleep(1)
+            Path(f"saved-{world.rank}").write_text(str(received[0]))
+            world.collect(None)
+            if world.first and received[0] == signal.SIGTERM:
+                raise VcoreError("the disk is full")
+            raise SystemExit(128 + received[0])
+
+        on_ranks(work, 2, "cpu")
+
+    vcore_commands = hookimpl(lambda: [Component("save", "saving:save")])
+"""
+
+
+@pytest.mark.parametrize(
+    ("number", "code", "said"),
+    [(signal.SIGHUP, 129, ""), (signal.SIGINT, 130, ""), (signal.SIGTERM, 1, "error: rank 0: the disk is full\n")],
+)
+def test_the_launcher_passes_a_signal_on_and_waits_for_its_ranks_to_save(install, tmp_path, number, code, said):
+    install("saving", SAVING)
+    # A background job inherits SIG_IGN.
+    start = f"import signal, vcore.cli; signal.signal({int(number)}, signal.SIG_DFL); vcore.cli.main(['save'])"
+    env = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
+    launcher = subprocess.Popen([sys.executable, "-c", start], cwd=tmp_path, env=env, stderr=subprocess.PIPE, text=True)
+    while len(list(tmp_path.glob("ready-*"))) < 2:
+        assert launcher.poll() is None, launcher.communicate()
+        time.sleep(0.05)
+    launcher.send_signal(number)
+    launcher.wait(120)
+    assert [path.read_text() for path in tmp_path.glob("saved-*")] == [str(int(number))] * 2
+    assert (launcher.returncode, launcher.communicate()[1]) == (code, said)
+
+
+@pytest.mark.parametrize(
+    ("code", "message"), [(-9, "SIGKILL. The machine may"), (-40, "by signal 40"), (0xC0000005, "code 0xC0000005")]
+)
+def test_a_rank_that_dies_without_a_word_is_named(tmp_path, code, message):
+    cause = str(_cause(tmp_path, {0: 1, 1: code}))
+    assert cause.startswith("rank 1 ") and message in cause
 
 
 def test_a_rank_stops_without_its_launcher_and_at_once_on_a_second_ctrl_c():

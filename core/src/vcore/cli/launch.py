@@ -10,7 +10,6 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from vcore.errors import VcoreError
 
@@ -18,7 +17,7 @@ from vcore.errors import VcoreError
 FOLDER = "VCORE_LAUNCH_FOLDER"
 ARGUMENTS = "arguments.json"
 MAX_RANKS = 256
-# Time for training to save after a SIGTERM. Ranks do not wait for it once one of them has failed.
+# Time for training to save after a signal. Ranks do not wait for it once one of them has failed.
 _SECONDS_TO_STOP = 600
 
 
@@ -31,6 +30,8 @@ def _check_devices(ranks: int, device: str | None) -> None:
         raise VcoreError(f"with --num-gpus the device is cuda or cpu, not {device}. CUDA_VISIBLE_DEVICES picks cards")
     if device != "cpu" and (found := torch.cuda.device_count()) < ranks:
         raise VcoreError(f"--num-gpus is {ranks}, and torch sees {found}. With --device cpu, ranks are CPU processes")
+    if not torch.distributed.is_available() or (device != "cpu" and not torch.distributed.is_nccl_available()):
+        raise VcoreError("--num-gpus needs a torch with torch.distributed, and on GPUs with NCCL. On Windows, use WSL")
 
 
 @contextmanager
@@ -39,6 +40,8 @@ def _environment(folder: str, ranks: int) -> Iterator[None]:
     usual = {"OMP_NUM_THREADS": str(max(cores // ranks, 1)), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(_SECONDS_TO_STOP)}
     for loopback in {"lo", "lo0"} & {name for _, name in socket.if_nameindex()}:
         usual |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    if sys.platform == "win32":
+        usual["USE_LIBUV"] = "0"  # torch's builds for Windows lack it.
     before = dict(os.environ)
     os.environ.update({**usual, **before, FOLDER: folder})
     try:
@@ -48,17 +51,39 @@ def _environment(folder: str, ranks: int) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _cause(folder: Path, failures: Mapping[int, Any]) -> BaseException:
-    """A rank that was killed, or else the first to leave an error. The others only noticed."""
-    codes = {rank: failure.exitcode for rank, failure in failures.items()}
-    for rank, code in codes.items():
-        if code < 0 and code != -signal.SIGTERM:
-            advice = ". The machine may have run out of memory" * (code == -signal.SIGKILL)
-            return VcoreError(f"rank {rank} was killed by {signal.Signals(-code).name}{advice}")
+@contextmanager
+def _signals_to_pass_on() -> Iterator[str]:
+    """Yields their names, and afterwards restores the handlers that torch's launcher replaces."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP") if hasattr(signal, name)]
+    handlers = {number: signal.getsignal(number) for number in numbers}
+    # nohup ignores SIGHUP, and that must hold.
+    passed = [number for number in numbers if handlers[number] != signal.SIG_IGN]
+    if sys.platform == "win32":  # The console sends Ctrl-C to the ranks itself, and the launcher only waits for them.
+        signal.signal(signal.SIGINT, lambda number, frame: None)
+        passed = [signal.SIGTERM]
+    try:
+        yield ",".join(number.name for number in passed)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _first_error(folder: Path, plain_only: bool = False) -> VcoreError | None:
     errors = sorted(json.loads(path.read_text()) for path in folder.glob("rank-*.json"))
-    if errors:
-        return VcoreError(f"rank {errors[0][1]}: {errors[0][2]}")
-    return SystemExit(max(128 - code if code < 0 else code for code in codes.values()))
+    messages = [f"rank {rank}: {message}" for _, rank, message, plain in errors if plain or not plain_only]
+    return VcoreError(messages[0]) if messages else None
+
+
+def _cause(folder: Path, codes: Mapping[int, int]) -> BaseException:
+    """A rank that was killed, or else the first to leave an error. The others only noticed."""
+    for rank, code in codes.items():
+        if code > 255:  # Windows reports a crash as a large exit code.
+            return VcoreError(f"rank {rank} crashed with the code 0x{code:X}")
+        if code < 0 and code != -signal.SIGTERM:
+            name = next((number.name for number in signal.Signals if number == -code), f"signal {-code}")
+            advice = ". The machine may have run out of memory" if name == "SIGKILL" else ""
+            return VcoreError(f"rank {rank} was killed by {name}{advice}")
+    return _first_error(folder) or SystemExit(max(128 - code if code < 0 else code for code in codes.values()))
 
 
 def launch(arguments: Sequence[str], ranks: int, device: str | None) -> None:
@@ -70,8 +95,7 @@ def launch(arguments: Sequence[str], ranks: int, device: str | None) -> None:
 
     for name in [name for name in logging.root.manager.loggerDict if name.startswith("torch.distributed.elastic")]:
         logging.getLogger(name).setLevel(logging.CRITICAL)  # Each has a level of its own.
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)}
-    with tempfile.TemporaryDirectory() as folder, _environment(folder, ranks):
+    with tempfile.TemporaryDirectory() as folder, _environment(folder, ranks), _signals_to_pass_on() as signals:
         # The launcher would take a $ in a prompt for one of its macros.
         Path(folder, ARGUMENTS).write_text(json.dumps(list(arguments)))
         config = LaunchConfig(
@@ -85,15 +109,12 @@ def launch(arguments: Sequence[str], ranks: int, device: str | None) -> None:
             rdzv_configs={"is_host": True},
             local_addr="127.0.0.1",
             max_restarts=0,
-            # nohup ignores SIGHUP, and that must hold.
-            signals_to_handle=",".join(n.name for n, handler in handlers.items() if handler != signal.SIG_IGN),
+            signals_to_handle=signals,
         )
         try:
             elastic_launch(config, sys.executable)("-P", "-m", "vcore.cli.ranks")
         except ChildFailedError as error:
-            raise _cause(Path(folder), error.failures) from None
+            raise _cause(Path(folder), {rank: failure.exitcode for rank, failure in error.failures.items()}) from None
         except SignalException as error:
-            sys.exit(128 + error.sigval)
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+            # A failure to save must be told. A traceback only shows that one rank stopped before another.
+            raise _first_error(Path(folder), plain_only=True) or SystemExit(128 + error.sigval) from None

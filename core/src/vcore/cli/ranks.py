@@ -3,20 +3,20 @@
 import json
 import os
 import signal
-import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vcore import cli, parallel
 from vcore.cli.launch import ARGUMENTS, FOLDER, launch
-from vcore.cli.terminal import say
+from vcore.cli.terminal import drop_unwritable_output, plain_message, try_to_say
 from vcore.errors import VcoreError
+from vcore.files import atomic_write
 
 if TYPE_CHECKING:
     from vcore.parallel.groups import Group
@@ -54,14 +54,14 @@ def _watch(world: "Group") -> Callable[[], None]:
 
 
 def _report(error: Exception) -> None:
-    message = str(error) if isinstance(error, VcoreError) else "".join(traceback.format_exception(error)).strip()
+    """Leave the error for the launcher, which shows only the first. Without one, or on a full disk, show it here."""
+    plain, rank = plain_message(error), parallel.rank()
+    message = plain or "".join(traceback.format_exception(error)).strip()
     if folder := os.environ.get(FOLDER):
-        (partial := Path(folder, f"{parallel.rank()}.partial")).write_text(
-            json.dumps([time.time(), parallel.rank(), message])
-        )
-        partial.rename(partial.with_name(f"rank-{parallel.rank()}.json"))
-    else:
-        say(f"error: rank {parallel.rank()}: {message}", on_every_rank=True)
+        with suppress(VcoreError), atomic_write(Path(folder, f"rank-{rank}.json")) as partial:
+            partial.write_text(json.dumps([time.time(), rank, message, plain is not None]))
+    if not folder or not Path(folder, f"rank-{rank}.json").exists():
+        try_to_say(f"error: rank {rank}: {message}", on_every_rank=True)
 
 
 @contextmanager
@@ -70,20 +70,22 @@ def _as_rank(device: str | None) -> Iterator["Group"]:
 
     code = 0
     try:
-        # While it waits for the others, no handler of Python's could run.
+        # Python runs no signal handler while this rank waits for the others to join, so let SIGTERM kill it.
         handler = signal.signal(signal.SIGTERM, signal.SIG_DFL)
         farewell = _watch(world := join(device))
         signal.signal(signal.SIGTERM, handler)
         yield world
+        print(end="", flush=True)  # A plugin's `print` may still be in the buffer.
         farewell()
+    except BrokenPipeError:
+        code = 1
     except Exception as error:
         _report(error)
         code = 1
     except (SystemExit, KeyboardInterrupt) as end:
         code = int(end.code or 0) if isinstance(end, SystemExit) else 130
+    drop_unwritable_output()
     # Tearing down process groups can hang while another rank is in a collective.
-    sys.stdout.flush()
-    sys.stderr.flush()
     os._exit(code)
 
 
@@ -110,7 +112,7 @@ def on_ranks(
 
 
 def _end_with_launcher(launcher: int) -> None:
-    """One that is killed cannot stop its ranks, which would keep the GPUs and the output."""
+    """A launcher that is killed cannot stop its ranks, which would go on holding the GPUs and writing output."""
     while os.getppid() == launcher:
         time.sleep(1)
     os.kill(os.getpid(), signal.SIGTERM)
