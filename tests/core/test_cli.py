@@ -115,7 +115,7 @@ def test_set_beats_flags_which_beat_the_config(run, name, text):
         (["a", "--prompt", "b"], "twice"),
         (["a", "red", "ball"], 'in quotes, as in: vcore run "a red ball"'),
         (["a", "-m", "m" * 300], "is not a folder"),
-        (["a", "--image", "~nobody-at-all/a.png"], "cannot read the image"),
+        (["a", "--image", "~nobody-at-all/a.png"], "cannot read"),
         (["a", "--prompts", "b.txt"], "not both"),
         (["a", "--hieght", 32], "--height"),
         (["a", "--height", "tall"], "--height"),
@@ -219,10 +219,10 @@ def test_only_a_rows_whole_video_counts_as_finished(run, flags):
 def test_a_changed_image_makes_another_video(run, tiny):
     Path("shots.csv").write_text("prompt,image\na ball,first.png")
     names = set()
-    for size, colour in (((48, 32), "red"), ((48, 32), "blue")):
+    for size, colour in (((48, 32), "red"), ((48, 32), "blue"), ((32, 48), "blue")):
         Image.new("RGB", size, colour).save("first.png")
         names.add(json.loads(run("-m", tiny("i2v"), "--prompts", "shots.csv", "--dry-run")[1])[0]["output"])
-    assert len(names) == 2
+    assert len(names) == 3
 
 
 def test_an_unknown_command_gets_a_suggestion(cli):

@@ -184,7 +184,7 @@ def test_fastvideos_validation_file_is_read(read, caplog):
         ("a.txt", "рыжая лиса\r\n".encode("utf-16-le"), "NUL"),
         ("a.txt", "\0a red fox", "line 1 holds a NUL"),
         ("a.txt", "```\na fox\n```\n", "line 1: remove the lines of backticks"),
-        ("a.csv", "My shots\nprompt\na fox\n", "line 1 has none. Remove any title"),
+        ("a.csv", "My shots\nprompt\na fox\n", "line 1 has none. Remove what stands above"),
         ("a.csv", "prompt,seed\na fox,1\nCaption,Seed\n", "line 3 repeats the header"),
         ("a.json", '{"prompts": ["a fox"]}', "must hold a list of rows"),
         ("a.jsonl", '"a fox"\n{"prompt": "a", "prompt": "b"}', "line 2 gives prompt twice"),

@@ -97,7 +97,7 @@ def _table(text: str, path: Path, naming: Naming = setting_name) -> Records:
         if (delimiter := _delimiter(lines[start], path, naming)) is None:
             raise VcoreError(
                 f"{path} needs a header row with a column named prompt or caption, and line {start + 1} has none. "
-                "Remove any title above the header. For bare prompts, use .txt"
+                "Remove what stands above the header. For bare prompts, use .txt"
             )
         table = io.StringIO("\n".join(lines[start:]))
         reader = csv.reader(table, delimiter=delimiter, skipinitialspace=True, strict=True)
