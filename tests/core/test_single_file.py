@@ -12,6 +12,16 @@ import vcore
 from tests.helpers import SMALL, SMALL_FLAGS
 from tests.lora.files import assert_weights, base_weights
 
+# Markers, and the other models of a whole checkpoint.
+HARMLESS = {
+    "model_type.Wan2_1-T2V-14B": torch.ones(1, dtype=torch.uint8),
+    "model.diffusion_model.__index_timestep_zero__": torch.zeros(1),
+    "model_sampling.sigmas": torch.ones(1000),
+    "any_empty_flag": torch.empty(0),
+    "vae.decoder.conv_in.weight": torch.ones(2),
+    "text_encoders.llama.logit_scale": torch.ones(()),
+}
+
 
 def renamed(folder, naming):
     """Other weights than the folder's, under diffusers' names and under those of `naming`."""
@@ -31,6 +41,12 @@ def test_wans_original_names_are_those_that_diffusers_converts(tiny, variant):
     torch.testing.assert_close(single_file_utils.convert_wan_transformer_to_diffusers(original), weights)
 
 
+@pytest.mark.parametrize(("naming", "gain"), [("comfyui", "weight"), ("comfyui-scale", "scale")])
+def test_comfyuis_names_for_hunyuans_norms(hunyuan, naming, gain):
+    norms = "double_blocks.0.img_attn.norm.query_norm", "single_blocks.1.norm.key_norm"
+    assert {f"{norm}.{gain}" for norm in norms} <= renamed(hunyuan, naming)[1].keys()
+
+
 @pytest.mark.parametrize(
     ("family", "naming", "prefix"),
     [
@@ -38,13 +54,15 @@ def test_wans_original_names_are_those_that_diffusers_converts(tiny, variant):
         ("wan", "original", "model.diffusion_model."),
         ("wan", "diffusers", ""),
         ("hunyuan", "original", ""),
+        ("wan", "original", "diffusion_model._orig_mod."),
         ("hunyuan", "comfyui", "model.model."),
+        ("hunyuan", "comfyui-scale", "model.model."),
     ],
 )
 def test_it_replaces_the_checkpoints_own(tiny, hunyuan, tmp_path, family, naming, prefix):
     folder = shutil.copytree(tiny() if family == "wan" else hunyuan, tmp_path / "copy")
     weights, stored = renamed(folder, naming)
-    save_file({prefix + name: x for name, x in stored.items()}, file := tmp_path / "dit.safetensors")
+    save_file({prefix + name: x for name, x in stored.items()} | HARMLESS, file := tmp_path / "dit.safetensors")
     for own in (folder / "transformer").glob("*.safetensors"):
         own.unlink()
     assert_weights(vcore.load(folder, device="cpu", transformer=file), weights)
@@ -75,7 +93,7 @@ def test_experts_gates_and_mistakes(tiny, cli, tmp_path):
     save_file(stored, file := tmp_path / "dit.safetensors")
     pipe = vcore.load(folder, device="cpu", transformer_2=file)
     assert_weights(pipe, base_weights(folder)), assert_weights(pipe, weights, "dit_2")
-    assert pipe.generate("a ball", **SMALL).settings["transformer_2"] == str(file)
+    assert pipe.generate("a ball", **SMALL).settings["transformer_2"]["name"] == file.name
     assert pipe.checkpoint.fingerprint() != vcore.Pipeline(folder).checkpoint.fingerprint()
 
     def run(tensors, flag="--transformer"):
@@ -88,6 +106,7 @@ def test_experts_gates_and_mistakes(tiny, cli, tmp_path):
     assert json.loads(run(stored | gates)[1])["attention"] == "vsa"
     assert "no transformer_2" in run(stored, "--transformer-2")[2]
     assert "head.head.bias is [3], not [16]" in run(stored | {"head.head.bias": torch.ones(3)})[2]
+    assert "surplus tensors: img_emb.emb_pos" in run(stored | {"img_emb.emb_pos": torch.ones(1)})[2]
     assert "Scales by row" in run(stored | {"head.head.weight_scale": torch.ones(16)})[2]
     assert "head.head.weight is I8" in run(stored | {"head.head.weight": torch.ones(16, 48, dtype=torch.int8)})[2]
     torch.save(stored, file)

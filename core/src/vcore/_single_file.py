@@ -2,25 +2,44 @@
 
 import dataclasses
 import math
+import re
 from pathlib import Path
 
 from vcore.errors import VcoreError
 from vcore.tensorfile import EIGHT_BITS, StoredTensor, read_header
 
 _PREFIXES = ("model.diffusion_model.", "diffusion_model.", "model.model.", "model.", "transformer.")
+# The other models in a whole checkpoint that ComfyUI saved.
+_BUNDLED = ("vae.", "text_encoders.", "first_stage_model.", "cond_stage_model.", "conditioner.", "clip_vision.")
 _SCALES = ("scale_weight", "weight_scale")
-# A marker, and what only multiplying in FP8 needs.
-_NOTES = ("scaled_fp8", "scale_input", "input_scale", "comfy_quant")
+# Tensors that tell other programs about the model, and those that only multiplying in FP8 needs.
+_MARKERS = re.compile(
+    r"(^|\.)((model_type|model_sampling)(\.|$)|(v_pred|ztsnr|__\w+__|scaled_fp8|scale_input|input_scale|comfy_quant)$)"
+)
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
+
+
+def is_marker(name: str) -> bool:
+    return bool(_MARKERS.search(name))
+
+
+def unwrapped(name: str) -> str:
+    """A tensor's name without what torch.compile and activation checkpointing add."""
+    return _WRAPPERS.sub("", name)
 
 
 def read_single_file(path: Path) -> dict[str, StoredTensor]:
     """The DiT's tensors without their common prefix. Each FP8 one carries its scale."""
     from vcore.weights import read_tensor
 
-    header = {name: tensor for name, tensor in read_header(path).items() if name.rpartition(".")[2] not in _NOTES}
-    # A file may bundle other models beside the DiT, but then the DiT has the first of the prefixes.
-    bundled = any(name.startswith(_PREFIXES[0]) for name in header)
-    prefix = _PREFIXES[0] if bundled else next((p for p in _PREFIXES if all(n.startswith(p) for n in header)), "")
+    header = {
+        unwrapped(name): tensor
+        for name, tensor in read_header(path).items()
+        if not is_marker(name) and not name.startswith(_BUNDLED) and 0 not in tensor.shape
+    }
+    # The first of the prefixes is the DiT's own, whatever else the file holds.
+    certain = any(name.startswith(_PREFIXES[0]) for name in header)
+    prefix = _PREFIXES[0] if certain else next((p for p in _PREFIXES if all(n.startswith(p) for n in header)), "")
     tensors = {name.removeprefix(prefix): tensor for name, tensor in header.items() if name.startswith(prefix)}
     for name, tensor in list(tensors.items()):
         scales = [key for ending in _SCALES if name.endswith(".weight") and (key := name[:-6] + ending) in tensors]

@@ -38,8 +38,9 @@ def _header(path: Path) -> tuple[bytes, int]:
                 raise VcoreError(f"{path} {LFS_ADVICE}")
             length = int.from_bytes(start[:8], "little")
             if size > 8 and (length > MAX_HEADER_BYTES or start[8:9] != b"{"):
-                pickled = ". vcore does not open pickled weights; convert them" * start.startswith((b"PK", b"\x80"))
-                raise VcoreError(f"{path} is not a safetensors file{pickled}")
+                pickled = start.startswith((b"PK", b"\x80"))
+                advice = ". vcore does not open pickled weights; convert them" if pickled else ""
+                raise VcoreError(f"{path} is not a safetensors file{advice}")
             if size < 8 + max(length, 1):
                 raise VcoreError(f"{path} is truncated: it has only {size:,} bytes. Download it again")
             file.seek(8)

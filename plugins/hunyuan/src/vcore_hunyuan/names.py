@@ -1,4 +1,4 @@
-"""Our tensor names against diffusers', Tencent's original ones and those of ComfyUI's repackaged file."""
+"""Our tensor names against diffusers', Tencent's original ones and ComfyUI's."""
 
 from vcore.namemap import NameMap, Rule
 
@@ -73,12 +73,16 @@ def _diffusers() -> NameMap:
     )
 
 
-def _single_file(comfyui: bool) -> NameMap:
-    """ComfyUI keeps Tencent's layout, and respells the layers that FLUX also has as FLUX does."""
+def _single_file(comfyui: bool, gain: str = "weight") -> NameMap:
+    """ComfyUI keeps Tencent's layout, and respells the layers that FLUX also has as FLUX does.
+
+    `gain` names the parameter of its query and key norms.
+    """
     in_out = "in_layer", "out_layer"
     time, text = (in_out, in_out) if comfyui else (("mlp.0", "mlp.2"), ("linear_1", "linear_2"))
     ffn, linear, attn = (("0", "2"), "lin", "attn.") if comfyui else (("fc1", "fc2"), "linear", "attn_")
-    q_norm, k_norm = ("norm.query_norm.scale", "norm.key_norm.scale") if comfyui else ("q_norm.weight", "k_norm.weight")
+    q_norm, k_norm = ("norm.query_norm", "norm.key_norm") if comfyui else ("q_norm", "k_norm")
+    q_norm, k_norm = f"{q_norm}.{gain}", f"{k_norm}.{gain}"
     refiner = "txt_in.individual_token_refiner.blocks.{i}"
 
     def stream(ours: str, stored: str) -> list[Rule]:
@@ -129,5 +133,10 @@ def _single_file(comfyui: bool) -> NameMap:
 
 
 DIT = _diffusers()
-OTHER_DITS = {"original": _single_file(comfyui=False), "comfyui": _single_file(comfyui=True)}
+OTHER_DITS = {
+    "original": _single_file(comfyui=False),
+    "comfyui": _single_file(comfyui=True),
+    # The repackaged files, and whatever an older ComfyUI saved.
+    "comfyui-scale": _single_file(comfyui=True, gain="scale"),
+}
 DECODER = NameMap(Rule("vae.{part}", "{part}"), unused=["encoder.*", "quant_conv.*"])
