@@ -30,6 +30,10 @@ DIALECTS = {
     "comfyui with alpha": ({"name": original("diffusion_model."), "keys": DOWN_UP, "alpha": ("alpha", 1.5)}, 1.5),
     "kohya": ({"name": original("lora_unet_", "_"), "keys": DOWN_UP, "alpha": ("alpha", 4)}, 4),
     "musubi without alpha": ({"name": original("lora_unet_", "_"), "keys": DOWN_UP}, None),
+    "diffsynth": ({"name": original("pipe.dit."), "keys": ("lora_A.default", "lora_B.default")}, None),
+    "finetrainers, compiled": ({"name": lambda layer: f"transformer._orig_mod.{layer}"}, None),
+    "lycoris": ({"name": original("lycoris_", "_"), "keys": DOWN_UP, "alpha": ("alpha", 1)}, 1),
+    "with a marker": ({"extra": {"model_type.Wan2_1-T2V-14B": torch.empty(0)}}, None),
     "fastvideo": ({"name": fastvideo_name, "alpha": ("lora_alpha", [0.5])}, 0.5),
 }
 
@@ -159,6 +163,16 @@ def test_hunyuan(hunyuan_lora, tmp_path, prefix):
     assert_weights(pipe, merged(base, apart, alpha=3))
 
 
+@pytest.mark.parametrize("norm", ["query_norm.diff", "query_norm.scale.diff"])
+def test_hunyuan_under_comfyuis_names(hunyuan_lora, tmp_path, norm):
+    pipe, base, pairs, apart = hunyuan_lora
+    gain = "transformer_blocks.0.attn.norm_q.weight"
+    extra = {f"diffusion_model.double_blocks.0.img_attn.norm.{norm}": torch.ones_like(base[gain])}
+    name = lambda x: "diffusion_model." + x.replace("attn_qkv", "attn.qkv").replace("mod.linear", "mod.lin")  # noqa: E731
+    pipe.set_lora(save(tmp_path / "a.safetensors", pairs, name, DOWN_UP, extra=extra))
+    assert_weights(pipe, merged(base, apart) | {gain: base[gain] + 1})
+
+
 def test_converting_fuses_and_splits_layers_without_growing(hunyuan, hunyuan_lora, cli, tmp_path):
     pipe, base, _, apart = hunyuan_lora
     pairs, source = factors(base, apart, seed=1), "0.safetensors"
@@ -182,7 +196,7 @@ def test_stepvideo(stepvideo, tmp_path):
     ("change", "message"),
     [
         ({"lora_te_text_model_fc1.lora_up.weight": torch.ones(2, 2)}, r"1 keys .* lora_te_text_model_fc1"),
-        ({"transformer.proj_out.hada_w1_a": torch.ones(2)}, r"hada_w1_a.*vcore\.Lora\(file, allow_unmatched"),
+        ({"transformer.proj_out.oft_blocks": torch.ones(2)}, r"oft_blocks.*vcore\.Lora\(file, allow_unmatched"),
         ({"transformer_2.proj_out.diff_b": torch.ones(16)}, "transformer_2"),
         ({"blocks.0.ffn.2.lora_A.weight": torch.ones(2, 40)}, "its other factor is missing"),
         ({"patch_embedding.diff": torch.ones(48, 36, 1, 2, 2)}, r"does not fit \[48, 4, 1, 2, 2\]"),

@@ -80,7 +80,7 @@ def test_flags_and_configs(tiny, two, cli, tmp_path):
     run = "run", "a ball", "-m", tiny(), *SMALL_FLAGS, "--dry-run"
     odd = shutil.copy(two[1][0], tmp_path / "style:v2@1.safetensors")
     plan = json.loads(cli(*run, "--lora", f"{odd}:0.25", "--lora", odd)[1])
-    assert plan["lora"] == [{"file": str(odd), "strength": strength} for strength in (0.25, 1)]
+    assert [(lora["file"]["name"], lora["strength"]) for lora in plan["lora"]] == [(odd.name, 0.25), (odd.name, 1)]
     (config := tmp_path / "c.yaml").write_text(f"lora:\n- {odd.name}:0.25\n- file: {odd.name}\n")
     assert json.loads(cli(*run, "--config", config)[1])["lora"] == plan["lora"]
     for flags, message in [
@@ -110,9 +110,8 @@ def test_a_rerun_tells_loras_apart_by_their_contents(tiny, two, cli, tmp_path):
     assert len(names) == 2
 
 
-def test_converting_says_when_it_loses_the_expert(tiny, two, cli, tmp_path):
+def test_converting_asks_for_the_model(tiny, two, cli, tmp_path):
     low = save(tmp_path / "low.safetensors", two[1][1], lambda layer: f"transformer_2.{layer}")
     convert = "lora", "convert", "--to", "kohya", "-o", "new.safetensors"
-    assert "Use it as new.safetensors@2" in cli(*convert, low, "-m", tiny("t2v-experts"))[2]
     assert "Name the model" in cli(*convert, low, "--overwrite")[2]
     assert "Name the model" not in cli(*convert, "missing.safetensors", "--overwrite")[2]

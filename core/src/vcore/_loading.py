@@ -61,13 +61,26 @@ def build_parts(model: Model, backend: AttentionBackend, runtime: Runtime, fp8: 
     return parts
 
 
-def drop_absent_weights(parts: Mapping[str, Part], backend: AttentionBackend, checkpoint: Checkpoint) -> bool:
-    """Take the backend's weights out of each DiT whose files hold none of them, if it can do without."""
+def drop_absent_weights(
+    parts: Mapping[str, Part],
+    backend: AttentionBackend,
+    checkpoint: Checkpoint,
+    changes: Mapping[str, Sequence[Change]],
+) -> bool:
+    """Take the backend's weights out of each DiT whose files and LoRAs hold none of them, if it can do without."""
     dropped = False
-    for part in dits(parts).values() if backend.without_weights else ():
-        layers, stored = dict(_attention_layers(part.module)), part.stored(checkpoint)
+    for name, part in dits(parts).items():
+        layers = dict(_attention_layers(part.module))
         own = {name: p for prefix, layer in layers.items() for name, p in layer.named_parameters(prefix)}
-        if own and {piece.stored for piece in part.naming(stored).pieces(own)}.isdisjoint(stored):
+        supplied = own.keys() & {change.name for change in changes.get(name, ()) if change.replaces}
+        if not (supplied or (own and backend.without_weights)):
+            continue
+        stored = part.stored(checkpoint)
+        if any(piece.stored in stored for piece in part.naming(stored).pieces(own)):
+            continue
+        if supplied:
+            part._absent = set(own) if backend.without_weights else supplied
+        else:
             dropped = True
             for layer in layers.values():
                 layer.weights = None
@@ -122,8 +135,8 @@ def load_in_blocks(
     module, blocks, by_name = part.module, _blocks(part), dict[str, list[Change]]()
     for change in changes:
         by_name.setdefault(change.name, []).append(change)
-    for name in by_name.keys() - dict(module.named_parameters()).keys():
-        raise VcoreError(f"a LoRA changes {name}, which this checkpoint lacks")
+    if lacking := by_name.keys() - dict(module.named_parameters()).keys():
+        raise VcoreError(f"a LoRA changes {min(lacking)}, which this checkpoint lacks")
     dtypes = {name: part.dtype_of(name, runtime) for name, _ in module.named_parameters()}
     # Code of a plugin's own expects the whole module, as it is stored.
     whole = type(part).load is not Weights.load or (part.finish is not None and isinstance(module, DiT))
@@ -134,6 +147,10 @@ def load_in_blocks(
         load_weights(
             module, own, stored, runtime.device, lambda name: torch.float32 if name in by_name else dtypes[name]
         )
+        for name in set(part._absent).intersection(names):
+            owner, _, attribute = name.rpartition(".")
+            zeros = torch.zeros_like(module.get_parameter(name), dtype=dtypes[name], device=runtime.device)
+            module.get_submodule(owner).register_parameter(attribute, nn.Parameter(zeros, requires_grad=False))
         for name in by_name.keys() & names:
             parameter = module.get_parameter(name)
             parameter.data = merge(parameter, by_name[name]).to(dtypes[name])

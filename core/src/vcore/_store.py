@@ -90,7 +90,8 @@ class Store:
             self._fresh = self._build() | self._fresh
         parts = {name: self._fresh[name] for name in names}
         fetched = {name: part for name, part in parts.items() if name in self._fetched}
-        if _loading.drop_absent_weights(fetched, self._backend, self._checkpoint) and self._started.isdisjoint(fetched):
+        dropped = _loading.drop_absent_weights(fetched, self._backend, self._checkpoint, self.changes)
+        if dropped and self._started.isdisjoint(fetched):
             log.warning(self._backend.without_weights)
             self.footprints |= self._measure(fetched)
         return parts
@@ -242,11 +243,12 @@ class Store:
             self._load(name, placement)
         return self._loaded[name]
 
-    def set_loras(self, loras: Sequence[Lora]) -> None:
-        """Nothing changes unless all of them fit."""
+    def set_loras(self, loras: Sequence[Lora]) -> tuple[Lora, ...]:
+        """Nothing changes unless all of them fit. They come back with the expert that each turned out to be for."""
         changes: dict[str, list[Change]] = {name: [] for name in self.targets}
-        for lora in loras:
-            for name, found in zip(self.targets, match(lora, list(self.targets.values())), strict=True):
+        matches = [match(lora, list(self.targets.values())) for lora in loras]
+        for matched in matches:
+            for name, found in zip(self.targets, matched.changes, strict=True):
                 changes[name] += [change for change in found if change.scale]
         affected = [name for name in changes if changes[name] or self.changes.get(name)]
         for name in affected:
@@ -255,4 +257,10 @@ class Store:
             self._parked.pop(name, None)
             if name in self._loaded:
                 self._drop(name)
+        # Whole tensors may give a DiT the backend's weights or take them away, so it is built and checked anew.
+        rebuilt = [n for n in affected if any(change.replaces for change in (*changes[n], *self.changes.get(n, ())))]
         self.changes = changes if affected else self.changes
+        self._fresh = {name: part for name, part in self._fresh.items() if name not in rebuilt}
+        self._started.difference_update(rebuilt)
+        self.footprints |= self._measure(self._unloaded(rebuilt))
+        return tuple(matched.lora for matched in matches)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -60,6 +61,8 @@ class Weights(Part):
     finish: Callable[[Any], None] | None = None
     other_names: Mapping[str, NameMap] = field(default_factory=dict)
     blocks: Sequence[nn.Module] = ()
+    # Parameters that the files lack and a LoRA supplies.
+    _absent: Collection[str] = field(default=(), init=False, repr=False)
 
     def files(self, checkpoint: Checkpoint) -> Sequence[str]:
         return checkpoint.weight_files(self.folder)
@@ -78,7 +81,8 @@ class Weights(Part):
         stored, where = self.stored(checkpoint), checkpoint.folder / self.folder
         file = checkpoint.single_files.get(self.folder)
         names = self.naming(stored) if file else self.names
-        return check_tensors(self.module, names, stored, f"{file}, for {where}," if file else str(where)), stored
+        source = f"{file}, for {where}," if file else str(where)
+        return check_tensors(self.module, names, stored, source, self._absent), stored
 
     def dtype_of(self, name: str, runtime: Runtime) -> torch.dtype:
         exact = any(fnmatchcase(name, pattern) for pattern in self.float32)
@@ -92,6 +96,10 @@ class Weights(Part):
         if self.finish:
             self.finish(self.module)
         return self.module.eval()
+
+
+def _is_lfs_pointer(file: Path) -> bool:
+    return file.is_file() and file.stat().st_size < 1024 and file.read_bytes().startswith(LFS_POINTER)
 
 
 @dataclass
@@ -115,9 +123,9 @@ class Files(Part):
         except VcoreError:
             raise
         except Exception as error:  # Tokenizers raise plain Exceptions.
-            for file in (file for pattern in self.patterns for file in folder.glob(pattern)):
-                if file.is_file() and file.stat().st_size < 1024 and file.read_bytes().startswith(LFS_POINTER):
-                    raise VcoreError(f"{file} {LFS_ADVICE}") from None
+            files = (file for pattern in self.patterns for file in folder.glob(pattern))
+            if pointer := next(filter(_is_lfs_pointer, files), None):
+                raise VcoreError(f"{pointer} {LFS_ADVICE}") from None
             raise VcoreError(f"cannot read {folder}: {type(error).__name__}: {error}") from error
 
     def load(self, checkpoint: Checkpoint, runtime: Runtime) -> Any:

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -66,9 +66,11 @@ def _loadable(tensor: StoredTensor) -> bool:
     return tensor.dtype in FLOATS or (tensor.dtype in EIGHT_BITS and tensor.scale is not None)
 
 
-def check_tensors(module: nn.Module, names: NameMap, stored: Mapping[str, StoredTensor], where: str) -> list[Piece]:
-    """Refuse missing, surplus and misshapen tensors, all in one error."""
-    pieces = names.pieces(dict(module.named_parameters()))
+def check_tensors(
+    module: nn.Module, names: NameMap, stored: Mapping[str, StoredTensor], where: str, absent: Collection[str] = ()
+) -> list[Piece]:
+    """Refuse missing, surplus and misshapen tensors, all in one error. The parameters in `absent` are not sought."""
+    pieces = [piece for piece in names.pieces(dict(module.named_parameters())) if piece.ours not in absent]
     wanted = {piece.stored: piece.stored_shape for piece in pieces}
     present = [name for name in wanted if name in stored]
     faults = {

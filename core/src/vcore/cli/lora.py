@@ -26,6 +26,8 @@ def convert(
     from dataclasses import replace
 
     from vcore.lora import _writing, parse_loras
+    from vcore.lora._dialects import has_whole_tensors
+    from vcore.lora._files import RECORD_VERSION, Record, locate, read_record, trained_attention
     from vcore.lora._matching import Unmatched, match
     from vcore.pipeline import Pipeline
 
@@ -36,24 +38,30 @@ def convert(
         raise VcoreError(f"the output is a folder for peft and a .safetensors file for other dialects, not {output}")
     if to != "peft":
         check_writable(output, overwrite)
-    [lora], targets = parse_loras(source), list(Pipeline(model, device="cpu")._parts.targets.values())
+    [lora] = parse_loras(source)
+    path = locate(lora.file)
+    record = read_record(path)
+    # Only a DiT that is built for the LoRA's backend has a place for that backend's weights.
+    attention = trained_attention(path) if has_whole_tensors(path) else None
+    targets = list(Pipeline(model, device="cpu", attention=attention)._parts.targets.values())
     try:
         found = match(replace(lora, allow_unmatched=allow_unmatched), targets)
     except Unmatched as error:
         raise VcoreError(f"{error}. Name the model that it is for with -m" if not model else str(error)) from None
-    pairs = [(changes, target) for changes, target in zip(found, targets, strict=True) if changes]
+    pairs = [(changes, target) for changes, target in zip(found.changes, targets, strict=True) if changes]
     if len({changes[0].up.data_ptr() for changes, _ in pairs}) > 1:
         raise VcoreError(f"{lora.file} holds a LoRA for each expert. Convert one at a time, as in {lora.file}@1")
+    if lora.strength != 1 and any(change.replaces for change in pairs[0][0]):
+        raise VcoreError(f"{path} holds whole tensors, into which no strength can be folded. Convert it without one")
     tensors, lost = _writing.to_tensors(*pairs[0], _writing.DIALECTS[to])
-    message = f"the dialect {to} cannot hold this LoRA's dense changes to {listing(lost)}"
+    message = f"the dialect {to} cannot hold this LoRA's dense changes or whole tensors for {listing(lost)}"
     if lost and not allow_unmatched:
         raise VcoreError(f"{message}. To drop them, pass --allow-unmatched")
     if lost:
         log.warning(message)
-    _writing.write_lora(output, tensors, to, overwrite)
-    if not all(found):
-        expert = 1 + [bool(changes) for changes in found].index(True)
-        log.warning(f"the new file does not say that it is for expert {expert} alone. Use it as {output}@{expert}")
+    if found.lora.expert and len(targets) > 1:
+        record = Record(version=RECORD_VERSION, expert=found.lora.expert, settings=record.settings if record else {})
+    _writing.write_lora(output, tensors, to, record, overwrite)
     show(f"{len(tensors)} tensors | {output}")
 
 

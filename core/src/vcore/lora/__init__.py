@@ -1,6 +1,5 @@
 """LoRA files: how users name them. The package's other modules read, merge and write them."""
 
-import math
 import os
 import re
 from collections.abc import Mapping
@@ -22,8 +21,9 @@ _SUFFIXES = re.compile(r"(?P<file>.+?)(:(?P<strength>[^:@/\\]*))?(@(?P<expert>[0
 class Lora:
     """A safetensors file or a PEFT folder, and how to apply it.
 
-    `expert` counts a model's DiTs from 1, in the order in which they denoise; None means all. With `allow_unmatched`,
-    keys that fit nothing in the model are skipped with a warning.
+    `expert` counts a model's DiTs from 1, in the order in which they denoise; None means the one that the file is
+    for, or all if it does not say. With `allow_unmatched`, keys that fit nothing in the model are skipped with a
+    warning.
     """
 
     file: str | os.PathLike[str]
@@ -56,25 +56,21 @@ def _one(given: Any) -> Lora:
     else:
         values = dict(given) if isinstance(given, Mapping) else {}
     known = [field.name for field in fields(Lora)]
-    for name in values.keys() - known:
-        raise VcoreError(f"lora: unknown option {name!r}. {suggest(str(name), known)}")
+    if unknown := [name for name in values if name not in known]:
+        raise VcoreError(f"lora: unknown option {unknown[0]!r}. {suggest(str(unknown[0]), known)}")
     if not isinstance(file := values.get("file"), str | os.PathLike) or not os.fspath(file):
         raise VcoreError(f"a LoRA is FILE[:STRENGTH][@EXPERT], a (file, strength) or a vcore.Lora, not {given!r:.80}")
 
     def field(name: str, kind: Any, wanted: str) -> Any:
         value = getattr(Lora, name) if values.get(name) is None else values[name]
         try:
-            if not isinstance(parsed := pydantic.TypeAdapter(kind).validate_python(value), float) or math.isfinite(
-                parsed
-            ):
-                return parsed
+            return pydantic.TypeAdapter(kind).validate_python(value)
         except pydantic.ValidationError:
-            pass
-        raise VcoreError(f"the {name} of the LoRA {file} must be {wanted}, not {value!r:.40}")
+            raise VcoreError(f"the {name} of the LoRA {file} must be {wanted}, not {value!r:.40}") from None
 
     return Lora(
         os.fspath(file),
-        field("strength", float, "a number, as in FILE:0.8"),
+        field("strength", pydantic.FiniteFloat, "a number, as in FILE:0.8"),
         field("expert", pydantic.PositiveInt | None, "1 or more"),
         field("allow_unmatched", bool, "true or false"),
     )

@@ -1,6 +1,6 @@
 """What a LoRA does to a DiT, in the DiT's own names, whichever dialect it came in."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,7 +14,8 @@ from vcore.parts import Weights
 class Change:
     """Adds `scale * up @ down` to the parameter `name` from `row` on, or without `down`, `scale * up`.
 
-    The parameter counts as a matrix: its first dimension by all others.
+    The parameter counts as a matrix: its first dimension by all others. A change that `replaces` also subtracts
+    `scale` times the base's rows, so that at a scale of 1 they become `up`.
     """
 
     name: str
@@ -22,6 +23,7 @@ class Change:
     up: Tensor
     down: Tensor | None
     scale: float
+    replaces: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,15 @@ class Target:
         return self.namings[naming].by_stored(self.parameters)
 
 
-def merge(parameter: Tensor, changes: Iterable[Change]) -> Tensor:
+def merge(parameter: Tensor, changes: Sequence[Change]) -> Tensor:
     """The changed parameter, in float32, so that a stack of adapters is rounded only once."""
     merged = parameter.detach().float()
     matrix = merged.view(len(merged), -1)
+    if replacing := [change for change in changes if change.replaces]:
+        share = matrix.new_ones(len(matrix), 1)
+        for change in replacing:
+            share[change.row : change.row + len(change.up)] -= change.scale
+        matrix.mul_(share)
     for change in changes:
         rows, up = matrix[change.row : change.row + len(change.up)], change.up.to(merged.device).float()
         if change.down is None:

@@ -6,9 +6,10 @@ from typing import Any
 
 import pydantic
 
+from vcore._registry import hints
 from vcore.errors import VcoreError, listing
 from vcore.files import parse_json, user_path
-from vcore.tensorfile import read_metadata
+from vcore.tensorfile import read_header, read_metadata
 
 PEFT_WEIGHTS, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 RECORD_KEY, RECORD_VERSION = "vcore", 1
@@ -55,3 +56,11 @@ def read_record(path: Path) -> Record | None:
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise VcoreError(f"{path} has a damaged vcore record: {first['loc'][0]}: {first['msg']}") from None
+
+
+def trained_attention(path: Path) -> str | None:
+    """The attention backend that the record names, or else the one whose own weights are in the file."""
+    if (record := read_record(path)) and isinstance(backend := record.settings.get("attention"), str):
+        return backend
+    keys, marks = read_header(path), hints()["tensors of attention backends"]
+    return next((backend for backend, mark in marks.items() if any(mark in key for key in keys)), None)

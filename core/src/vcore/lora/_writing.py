@@ -11,25 +11,29 @@ from torch import Tensor
 from vcore.errors import VcoreError
 from vcore.files import atomic_folder
 from vcore.lora._changes import Change, Target
-from vcore.lora._dialects import PEFT_CONFIG, PEFT_WEIGHTS
+from vcore.lora._files import PEFT_CONFIG, PEFT_WEIGHTS, RECORD_KEY, Record
 from vcore.namemap import Piece
 from vcore.weights import write_tensors
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """The first of `namings` that the model has is used. `table` ends the key of a change to a modulation table."""
+    """The first of `namings` that the model has is used. `table` ends the key of a change to a modulation table.
+
+    Whole tensors go under their own names with `plain`, and otherwise as `set_weight` in the dialects with a `table`.
+    """
 
     namings: tuple[str, ...]
     prefix: str
     factors: tuple[str, str] = ("lora_A", "lora_B")
     table: str | None = None
     separator: str = "."
+    plain: bool = False
 
 
 _KOHYA = Dialect(("original", "diffusers"), "lora_unet_", ("lora_down", "lora_up"), "diff", "_")
 DIALECTS = {
-    "diffusers": Dialect(("diffusers",), "transformer."),
+    "diffusers": Dialect(("diffusers",), "transformer.", plain=True),
     "peft": Dialect(("diffusers",), "base_model.model."),
     "original": Dialect(("original", "diffusers"), "", table="diff_m"),
     "comfyui": Dialect(("comfyui", "original", "diffusers"), "diffusion_model.", ("lora_down", "lora_up"), "diff"),
@@ -51,6 +55,15 @@ def _spread(pieces: Sequence[Piece], changes: dict[str, list[Change]]) -> Iterat
                 yield up, change.down
 
 
+def _covered(pieces: Sequence[Piece], changes: dict[str, list[Change]]) -> bool:
+    """Whether the changes reach every row of a stored tensor, which may join several layers."""
+    for piece in pieces:
+        rows = {change.row + row for change in changes.get(piece.ours, ()) for row in range(len(change.up))}
+        if not rows.issuperset(range(piece.our_row, piece.our_row + piece.rows)):
+            return False
+    return True
+
+
 def _joined(factors: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     """One product that equals the sum of several. Those with the same `down` share their rank."""
     distinct: list[tuple[Tensor, Tensor]] = []
@@ -68,13 +81,14 @@ def _joined(factors: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
 def to_tensors(changes: Sequence[Change], target: Target, dialect: Dialect) -> tuple[dict[str, Tensor], list[str]]:
     """The tensors of a file in which alpha equals the rank, and the changed weights that the dialect cannot hold."""
     by_name: dict[str, list[Change]] = {}
+    replacing: dict[str, list[Change]] = {}
     for change in changes:
-        by_name.setdefault(change.name, []).append(change)
+        (replacing if change.replaces else by_name).setdefault(change.name, []).append(change)
     tensors, lost = {}, []
     for name, pieces in target.tensors(next(n for n in dialect.namings if n in target.namings)).items():
         shape, spread = pieces[0].stored_shape, list(_spread(pieces, by_name))
         owner, _, last = name.rpartition(".")
-        layer = dialect.prefix + owner.replace(".", dialect.separator)
+        layer, parameter = (dialect.prefix + text.replace(".", dialect.separator) for text in (owner, name))
         if factors := [(up, down) for up, down in spread if down is not None]:
             up, down = _joined(factors)
             tensors[f"{layer}.{dialect.factors[0]}.weight"] = down.view(-1, *shape[1:])
@@ -86,8 +100,14 @@ def to_tensors(changes: Sequence[Change], target: Target, dialect: Dialect) -> t
             if not key and last == "modulation" and dialect.table == "diff_m":
                 key = f"{layer}.diff_m"
             if dialect.table:
-                whole = f"{dialect.prefix}{name.replace('.', dialect.separator)}.diff"
-                tensors[key or whole] = torch.stack(dense).sum(0).view(shape)
+                tensors[key or f"{parameter}.diff"] = torch.stack(dense).sum(0).view(shape)
+            else:
+                lost.append(name)
+        if whole := [up for up, _ in _spread(pieces, replacing)]:
+            if (dialect.plain or dialect.table) and _covered(pieces, replacing):
+                plain = dialect.plain and last in ("weight", "bias")
+                key = parameter if plain else f"{layer if last == 'weight' else parameter}.set_weight"
+                tensors[key] = torch.stack(whole).sum(0).view(shape)
             else:
                 lost.append(name)
     # The source's precision is kept unless folding in a scale has made it too coarse.
@@ -96,12 +116,13 @@ def to_tensors(changes: Sequence[Change], target: Target, dialect: Dialect) -> t
     return {key: tensor.to(dtype) if exact else tensor for key, tensor in tensors.items()}, lost
 
 
-def write_lora(path: Path, tensors: dict[str, Tensor], dialect: str, overwrite: bool) -> None:
+def write_lora(path: Path, tensors: dict[str, Tensor], dialect: str, record: Record | None, overwrite: bool) -> None:
     """PEFT's dialect is a folder, and the others are one file."""
     if not tensors:
         raise VcoreError(f"nothing of this LoRA can be written in the dialect {dialect}")
+    metadata = {RECORD_KEY: record.model_dump_json()} if record else {}
     if dialect != "peft":
-        return write_tensors(path, tensors, overwrite=overwrite)
+        return write_tensors(path, tensors, metadata, overwrite)
     start, end = DIALECTS["peft"].prefix, ".lora_A.weight"
     ranks = {key[len(start) : -len(end)]: len(tensor) for key, tensor in tensors.items() if key.endswith(end)}
     usual = max(set(ranks.values()), key=list(ranks.values()).count)
@@ -110,6 +131,6 @@ def write_lora(path: Path, tensors: dict[str, Tensor], dialect: str, overwrite: 
     layers = "|".join(name.replace(".", r"\.") for name in ranks)
     config = {"peft_type": "LORA", "r": usual, "lora_alpha": usual, "target_modules": layers}
     with atomic_folder(path, overwrite, (PEFT_WEIGHTS, PEFT_CONFIG)) as partial:
-        write_tensors(partial / PEFT_WEIGHTS, tensors)
+        write_tensors(partial / PEFT_WEIGHTS, tensors, metadata)
         (partial / PEFT_CONFIG).write_text(json.dumps({**config, "rank_pattern": others, "alpha_pattern": others}))
     return None
