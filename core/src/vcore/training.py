@@ -5,12 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from vcore._selection import make
+from vcore.attention import AttentionBackend
 from vcore.options import Configurable
 from vcore.request import Request
 
@@ -21,6 +22,7 @@ __all__ = [
     "Network",
     "Role",
     "Rollout",
+    "StepwiseBackend",
     "Task",
     "TrainingMethod",
     "make_method",
@@ -107,6 +109,14 @@ class Rollout(Protocol):
 class CausalNetwork(Network, Protocol):
     def rollout(self, condition: Any) -> Rollout:
         """Starts a clip, whose blocks are then given in order."""
+
+
+@runtime_checkable
+class StepwiseBackend(Protocol):
+    """An attention backend that may attend differently at each of a sampler's steps. Training has no such steps."""
+
+    def for_training(self) -> AttentionBackend:
+        """The backend to train under and to export, which attends alike at every step. Refuse options that cannot."""
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,19 @@ class STA(AttentionBackend):
         self.tile: Window = own_tile or tile or TILE
         self._dense = Dense(DenseOptions(kernel="auto" if self.options.kernel in ("auto", "hopper") else "torch"))
 
+    def for_training(self) -> "STA":
+        """No step stays dense, in training or in the export."""
+        options = self.options
+        if options.dense_steps:
+            raise VcoreError("training uses STA's windows at every noise level, so leave out attention.dense_steps")
+        if self._strategy and (steps := len(self._strategy.windows)) > 1:
+            raise VcoreError(
+                f"training uses the same windows at every noise level, and {options.strategy} has {steps} steps. "
+                "Calibrate with --steps 1 --skip-time-steps 0, or set attention.window"
+            )
+        uniform = {} if self._strategy else {"window": options.window or DEFAULT_WINDOW, "dense_steps": 0}
+        return type(self)(options.model_copy(update={"tile": self.tile, **uniform}))
+
     def unsupported(self, case: Case) -> str | None:
         if self._strategy and (why := self._strategy.misfit(case, self.tile)):
             return f"the strategy {self.options.strategy} {why}"
@@ -96,10 +109,10 @@ class STA(AttentionBackend):
 
     def plan(self, case: Case) -> STAPlan:
         tiling = tile_video(case.geometry.grid, self.tile, case.device, case.geometry.text_length)
-        strategy = self._strategy or self._uniform(case, tiling.tile_grid)
+        strategy = self._strategy.for_steps(case.steps) if self._strategy else self._uniform(case, tiling.tile_grid)
         if not any(strategy.sparsity(tiling.tile_grid)):
             one_step = case.steps == 1 and not self._strategy and self.options.dense_steps != 0
-            advice = ". With one step, as in training, set attention.dense_steps=0" * one_step
+            advice = ". With one step, set attention.dense_steps=0" if one_step else ""
             log.warning(f"STA saves nothing here: at every step its windows cover all {tiling.tile_grid} tiles{advice}")
         return STAPlan(case, tiling.order[: tiling.video_tokens], tiling, strategy)
 

@@ -9,7 +9,7 @@ import json
 import logging
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -61,6 +61,10 @@ class Strategy:
                 json.dumps({"version": VERSION, "grid": self.grid, "tile": self.tile, "windows": entries})
             )
 
+    def for_steps(self, steps: int) -> Self:
+        """A strategy of one step holds at every step."""
+        return replace(self, windows=self.windows * steps) if len(self.windows) == 1 else self
+
     def distinct(self, steps: slice = slice(None)) -> set[Window]:
         return {window for layers in self.windows[steps] for heads in layers for window in heads}
 
@@ -76,7 +80,7 @@ class Strategy:
         steps, layers, heads = len(self.windows), len(self.windows[0]), len(self.windows[0][0])
         if (layers, heads) != (geometry.layers, geometry.heads):
             return f"is for {layers} layers of {heads} heads, and this model has {geometry.layers} of {geometry.heads}"
-        if steps != case.steps:
+        if steps not in (1, case.steps):
             return f"is for {steps} steps, not {case.steps}"
         if self.grid:
             return (

@@ -9,7 +9,7 @@ from vcore.attention import AttentionBackend, Case, SelfAttention
 from vcore.errors import VcoreError
 from vcore.parts import Weights
 from vcore.pipeline import Pipeline
-from vcore.training import Role
+from vcore.training import Role, StepwiseBackend
 from vcore_train.adapter import choose_targets
 from vcore_train.config import Config, RoleConfig
 from vcore_train.encoders import built_parts
@@ -40,6 +40,8 @@ class Player:
             **({} if own.model else {"preset": config.preset, "model_options": config.model_options}),  # type: ignore
         )
         self.attention, self.backend = self.pipe.attention
+        if isinstance(self.backend, StepwiseBackend):
+            self.backend = self.backend.for_training()
         self.model = self.pipe.model.trainable(config.conditioning)
         self.schedule = config.sparsity_schedule if role.exported else None
         if self.schedule and not isinstance(getattr(self.backend.options, "sparsity", None), float):
@@ -87,8 +89,15 @@ class Player:
             if why := self.backend.unsupported(case):
                 raise VcoreError(f"the {self.name} cannot use {self.attention} on latents of {list(shape)}: {why}")
 
+    @property
+    def final_sparsity(self) -> float:
+        return float(self.backend.options.model_dump()["sparsity"])
+
+    def sparsity_at(self, step: int) -> float:
+        assert self.schedule
+        return min(round(self.schedule.rate * (step // self.schedule.interval), 9), self.final_sparsity)
+
     def backend_at(self, step: int) -> AttentionBackend:
         if not self.schedule:
             return self.backend
-        options, reached = self.backend.options, round(self.schedule.rate * (step // self.schedule.interval), 9)
-        return type(self.backend)(options.model_copy(update={"sparsity": min(reached, options.sparsity)}))  # type: ignore
+        return type(self.backend)(self.backend.options.model_copy(update={"sparsity": self.sparsity_at(step)}))
