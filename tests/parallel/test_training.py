@@ -1,5 +1,6 @@
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.helpers import error
 from tests.parallel import work
@@ -7,6 +8,7 @@ from tests.parallel.ranks import on_ranks
 from tests.train import runs
 from tests.train.sets import fastvideo_row, floats, open_set, write_rows
 from vcore.media.read import read_frames
+from vcore_train.export import LORA
 
 # A large eps keeps Adam from blowing up the rounding of gradients that are all but zero.
 COMMON = {"steps": 3, "batch_size": 4, "caption_dropout": 0.3, "ema": {}, "optimizer": {"lr": 0.01, "eps": 1e-3}}
@@ -79,6 +81,16 @@ def test_two_ranks_export_validate_and_save_for_one_or_three(tiny, tmp_path):
     )
     assert runs.same(one, three) and figures == pytest.approx(same_figures, rel=1e-4)
     assert_states_match(one, work.resume(tiny(), tmp_path, unsplit, later)[0])
+
+
+def test_two_ranks_write_the_lora_and_gates_that_one_does(tiny, tmp_path):
+    runs.random_set(tmp_path / "set")
+    options = COMMON | {"steps": 2, "lora": {"rank": 2}, "attention": "vsa"}
+    [export, _] = on_ranks(2, work.train_and_export, tiny(), tmp_path, options)
+    alone = runs.train(tiny(), tmp_path, output=tmp_path / "alone", **options)
+    ours, theirs = (load_file(folder / LORA) for folder in (export, alone))
+    assert ours.keys() == theirs.keys() and "transformer.blocks.0.to_gate_compress.weight" in ours
+    assert max((ours[name] - theirs[name]).abs().max() for name in ours) < 1e-5
 
 
 def test_ranks_prepare_the_set_that_one_does(tiny, tmp_path, cli):

@@ -51,6 +51,30 @@ def train_until_killed_saving(model, folder, changes):
     train(model, folder, **changes)
 
 
+def after_step(monkeypatch, step, action):
+    real = Trainer.step
+
+    def wrapped(self, parts):
+        figures = real(self, parts)
+        if parts[0].step == step:
+            monkeypatch.setattr(Trainer, "step", real)
+            action(self)
+        return figures
+
+    monkeypatch.setattr(Trainer, "step", wrapped)
+
+
+def zero_a_page(checkpoint):
+    """As a crash or a bad disk leaves it."""
+    with (file := next(checkpoint.glob("*.distcp"))).open("rb+") as opened:
+        opened.seek(file.stat().st_size // 2)
+        opened.write(bytes(4096))
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def trainer_of(model, folder, **changes):
     return Trainer(Job(Config.parse(settings(model, folder, **changes), "test"), join("cpu")))
 

@@ -77,6 +77,15 @@ def test_the_resolved_config_reads_back(tmp_path_factory, prompt, lr):
         (["conditioning.guidance=2"], "unknown option 'guidance'"),
         (["validation.prompts=a ball", "validation.settings.height=33"], "a multiple of 16"),
         (["model=demo"], "does not fit demo"),
+        (["steps=1", "steps=2"], "steps is given twice, as '1' and '2'"),
+        (["batch-size=1", "batch_size=2"], "batch_size is given twice"),
+        (["optimizer={lr: 1}", "optimizer.lr=2"], "optimizer.lr is given twice"),
+        (["optimizer={lr: 1, lr: 2}"], "lr is given twice"),
+        (["method.shift=1", "method_options.shift=2"], "method_options.shift is given twice"),
+        (["device=cuda", "--device", "cpu"], "device is given twice"),
+        (["lora=false", "lora.rank=4"], "only one can count"),
+        (["lora.rank=4", "lora=null"], "only one can count"),
+        (["attention=sta", "attention.dense_steps=3"], "leave out attention.dense_steps"),
     ],
 )
 def test_mistakes_are_refused_before_anything_is_written(tiny, tmp_path, cli, overrides, message):
@@ -87,6 +96,17 @@ def test_mistakes_are_refused_before_anything_is_written(tiny, tmp_path, cli, ov
 def test_a_guessed_preset_is_mentioned(hunyuan, tmp_path, cli):
     runs.write_rows(tmp_path / "set/rows.parquet", [runs.fastvideo_row(text_embedding=runs.floats(3, 32))])
     assert "fasthunyuan would also fit" in cli("train", runs.write_config(hunyuan, tmp_path), "--dry-run")[2]
+
+
+def test_a_repeated_key_counts_each_time_or_is_refused(tmp_path):
+    (file := tmp_path / "a.yaml").write_text(LEAST)
+    config = load_config(file, ["data=a", "data=[b, c]", "steps=4", "steps=4", "lora.rank=2", "lora=true"])
+    assert ([path.name for path in config.data], config.steps, config.lora.rank) == (["a", "b", "c"], 4, 2)
+    critic = load_config(file, ["roles.critic.attention=vsa", "roles.critic.attention.sparsity=0.5"]).roles["critic"]
+    assert (critic.attention, critic.attention_options) == ("vsa", {"sparsity": "0.5"})
+    file.write_text(LEAST + "optimizer: {lr: 1}\noptimizer.lr: 2")
+    with pytest.raises(vcore.VcoreError, match=r"a\.yaml: optimizer\.lr is given twice"):
+        load_config(file)
 
 
 def test_a_config_may_not_extend_itself(tmp_path):

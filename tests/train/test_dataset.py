@@ -73,6 +73,17 @@ def test_several_sets_in_order_without_their_extras(tiny, tmp_path):
     assert before != open_set(tiny(), write_rows(tmp_path / "b.parquet", [changed])).fingerprint
 
 
+@pytest.mark.parametrize("labels", [{}, {"digest": "as it was prepared"}])
+def test_the_fingerprint_sees_one_changed_value(tiny, tmp_path, labels):
+    latent, found = floats(4, 16, 32, 32), set()
+    for _ in range(2):
+        rows = [fastvideo_row(vae_latent=latent, **labels)]
+        file = write_rows(tmp_path / "a.parquet", rows, compression="none", write_statistics=False)
+        found.add(open_set(tiny(), file).fingerprint)
+        latent[1, 3, 5, 7] += 1
+    assert len(found) == 2
+
+
 @pytest.mark.parametrize("budget", [1000, 8000, 1 << 30])
 def test_threads_read_at_random_within_a_budget(tiny, tmp_path, monkeypatch, budget):
     monkeypatch.setattr(shards, "CACHE_BYTES", budget)

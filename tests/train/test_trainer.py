@@ -37,19 +37,6 @@ METHODS = {
 }
 
 
-def after_step(monkeypatch, step, action):
-    real = Trainer.step
-
-    def wrapped(self, parts):
-        figures = real(self, parts)
-        if parts[0].step == step:
-            monkeypatch.setattr(Trainer, "step", real)
-            action(self)
-        return figures
-
-    monkeypatch.setattr(Trainer, "step", wrapped)
-
-
 def stored_state(model, folder, path, **changes):
     checkpoints.load(path, state := runs.trainer_of(model, folder, overwrite=True, **changes).state())
     return state
@@ -64,7 +51,7 @@ def test_ten_steps_equal_five_a_sigterm_and_five_more(tiny, tmp_path, monkeypatc
     options = EVERYTHING | METHODS[method] | {"steps": 10}
     whole = runs.train(tiny(), tmp_path, output=tmp_path / "whole", **options).parent
     config, out = runs.write_config(tiny(), tmp_path, **options), tmp_path / "out"
-    after_step(monkeypatch, 5, lambda _: os.kill(os.getpid(), signal.SIGTERM))
+    runs.after_step(monkeypatch, 5, lambda _: os.kill(os.getpid(), signal.SIGTERM))
     code, _, err = cli("train", config, "resume=latest")
     assert code == 143 and "stopped after step 5" in err and not (out / "export").exists()
     assert cli("train", out / "resolved.yaml", "resume=latest")[:2] == (0, f"{out / 'export'}\n")
@@ -138,8 +125,8 @@ def test_damaged_and_foreign_checkpoints(tiny, tmp_path, caplog):
     ):
         with pytest.raises(vcore.VcoreError, match=message):
             runs.train(tiny(), tmp_path, **options | changes)
-    edit_json(saved / "step-000002/state.json", version=2)
-    with pytest.raises(vcore.VcoreError, match="version 2"):
+    edit_json(saved / "step-000002/state.json", version=3)
+    with pytest.raises(vcore.VcoreError, match="version 3"):
         runs.train(tiny(), tmp_path, **options)
 
     class Code:
@@ -165,7 +152,7 @@ def test_version_1_checkpoints_keep_their_tensor_names(tiny, tmp_path):
 
 
 def test_a_non_finite_loss_stops_the_run_before_a_checkpoint(tiny, tmp_path, monkeypatch):
-    after_step(monkeypatch, 1, lambda trainer: trainer.batches._cache[0]["text_embedding"].fill_(torch.nan))
+    runs.after_step(monkeypatch, 1, lambda trainer: trainer.batches._cache[0]["text_embedding"].fill_(torch.nan))
     runs.write_rows(tmp_path / "set/rows.parquet", [runs.fastvideo_row()])
     with pytest.raises(vcore.VcoreError, match="in step 2 the student's loss is nan"):
         runs.train(tiny(), tmp_path, steps=3, checkpoints={"every": 1})
@@ -226,10 +213,6 @@ def test_an_earlier_run_and_other_files_are_never_replaced_unasked(tiny, tmp_pat
         runs.train(tiny(), tmp_path)
     with pytest.raises(vcore.VcoreError, match="export, which it reads"):
         runs.train(export, tmp_path, overwrite=True)
-    (export / "README.md").write_text("mine")
-    with pytest.raises(vcore.VcoreError, match="README"):
-        runs.train(tiny(), tmp_path, overwrite=True)
-    (export / "README.md").unlink()
     with (
         runs.trainer_of(tiny(), tmp_path, overwrite=True).job.output.locked(),
         pytest.raises(vcore.VcoreError, match="another run"),

@@ -13,6 +13,7 @@ from torch import Tensor
 from vcore.errors import Cancelled, CheckFailed, OutOfMemory
 from vcore.pipeline import Pipeline
 from vcore_train.job import Job
+from vcore_train.stopping import Stop
 
 log = logging.getLogger("vcore")
 
@@ -32,10 +33,10 @@ def _beside_training(what: str, may_fail: bool = True) -> Iterator[None]:
         torch.cuda.empty_cache()
 
 
-def validate(job: Job, export: Path, step: int, signals: Sequence[int] = ()) -> None:
+def validate(job: Job, export: Path, step: int, stops: Sequence[Stop] = ()) -> None:
     """From an export, as `vcore run` would make them on these ranks, in whatever memory training leaves free.
 
-    It gives up once any rank's `signals` holds one, so that there is time left to save.
+    It gives up once any rank's `stops` holds one, so that there is time left to save.
     """
     options = {name: value for name, value in job.config.model_options.items() if name != "sampler"}
     replicas = math.gcd(job.sizes.samples, len(job.validation))
@@ -45,10 +46,10 @@ def validate(job: Job, export: Path, step: int, signals: Sequence[int] = ()) -> 
             export, device=job.runtime.device, dtype=job.runtime.dtype, model_options=options, dp_size=replicas
         )
         # Replicas could not cancel together, and stop between videos instead.
-        streams = pipe.streams(job.validation, callback=lambda _: replicas > 1 or not signals)
+        streams = pipe.streams(job.validation, callback=lambda _: replicas > 1 or not stops)
         for number, stream in enumerate(streams):
             stream.save(job.output.validation / f"step-{step:06d}" / f"{number:03d}.mp4", overwrite=True)
-            if any(job.world.collect(bool(signals))):
+            if any(job.world.collect(bool(stops))):
                 break
 
     # One rank of several cannot give up by itself.

@@ -35,7 +35,7 @@ def train(
         "num_gpus": num_gpus,
         "sp_size": sp_size,
         "tp_size": tp_size,
-        "overwrite": overwrite or None,
+        "overwrite": "true" if overwrite else None,
     }
     given = [f"{name}={value}" for name, value in flags.items() if value is not None]
     resolved = load_config(config, [*(overrides or ()), *given])

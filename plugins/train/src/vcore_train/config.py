@@ -1,6 +1,7 @@
 """What a training config may hold."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -11,9 +12,15 @@ from vcore.files import user_path
 from vcore.options import Options
 
 VERSION = 1
+# What may differ from one step to the next of a resumed run, and acts only on the steps that are taken.
+_TRAINING = {
+    *("preset", "conditioning", "method_options", "attention", "attention_options", "sparsity_schedule", "roles"),
+    *("height", "width", "num_frames", "micro_batch_size", "caption_dropout", "optimizer", "ema"),
+    *("compile", "activation_checkpointing"),
+}
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -36,7 +43,7 @@ def _findable(model: str) -> str:
 Switch = pydantic.BeforeValidator(_switch)
 ModelName = Annotated[str, pydantic.AfterValidator(_findable)]
 Place = Annotated[Path, pydantic.BeforeValidator(_absolute)]
-Texts = Annotated[list[str], pydantic.BeforeValidator(_listed)]
+Texts = Annotated[list[str], pydantic.BeforeValidator(listed)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -115,7 +122,7 @@ class Config(Options):
 
     model: ModelName
     method: str
-    data: Annotated[list[Place], pydantic.BeforeValidator(_listed), Field(min_length=1)]
+    data: Annotated[list[Place], pydantic.BeforeValidator(listed), Field(min_length=1)]
     output: Place
     steps: int = Field(gt=0, lt=10**9)
     seed: NonNegativeInt = 0
@@ -167,6 +174,22 @@ class Config(Options):
     @property
     def size(self) -> dict[str, int]:
         return {name: value for name in ("height", "width", "num_frames") if (value := getattr(self, name))}
+
+    def training_settings(self) -> dict[str, Any]:
+        """Without the roles' models, which are known by their fingerprints and may move."""
+        values = self.model_dump(mode="json", include=_TRAINING, exclude={"roles": {"__all__": {"model"}}})
+        usual = RoleConfig().model_dump(exclude={"model"})
+        return {**values, "roles": {name: role for name, role in values["roles"].items() if role != usual}}
+
+    def with_training_settings(self, settings: Mapping[str, Any]) -> Self:
+        values = {**self.model_dump(), **settings}
+        models = {name: role.model for name, role in self.roles.items() if role.model}
+        values["roles"] = {
+            name: {**settings["roles"].get(name, {}), "model": models.get(name)} for name in settings["roles"] | models
+        }
+        if ema := values["ema"]:  # The run may end before the average was to start.
+            values["ema"] = {**ema, "start": min(ema["start"], self.steps - 1)}
+        return self.parse(values, "the checkpoint's settings")
 
     def optimizer_of(self, role: str) -> Optimizer:
         own = self.roles.get(role, RoleConfig()).optimizer

@@ -4,8 +4,11 @@ import functools
 import json
 import os
 import shutil
+import tempfile
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,24 +17,44 @@ from torch import Tensor
 
 from vcore import parallel
 from vcore.checkpoint import Checkpoint
-from vcore.files import atomic_folder
+from vcore.errors import VcoreError
+from vcore.files import atomic_write, check_version, read_json
 from vcore.namemap import Piece
+from vcore.pipeline import Pipeline
 from vcore.runtime import Runtime
 from vcore.weights import read_tensor, write_tensors
+from vcore_train import folders
+from vcore_train.adapter import Adapter
 from vcore_train.network import DiTNetwork
 from vcore_train.ranks import whole
 
 SHARD_BYTES = 5 << 30
 WEIGHTS, LORA = "diffusion_pytorch_model", "pytorch_lora_weights.safetensors"
+SETTINGS, CONTENTS = "vcore.json", ".vcore-files.json"
+_CONTENTS_VERSION = _LORA_VERSION = 1
 _LEAST_BYTES_TO_LINK = 16 << 20
 
 
-def base_files(checkpoint: Checkpoint, folders: set[str], trained: str) -> list[Path]:
+@dataclass(frozen=True)
+class Description:
+    """`settings` are vcore.json's, and `files` those that it names. `expert` counts from 1, if there are several."""
+
+    settings: dict[str, Any]
+    files: dict[str, bytes]
+    expert: int | None
+
+    def write(self, folder: Path) -> None:
+        for name, data in self.files.items():
+            (folder / name).write_bytes(data)
+        (folder / SETTINGS).write_text(json.dumps(self.settings, indent=2) + "\n")
+
+
+def base_files(checkpoint: Checkpoint, parts: set[str], trained: str) -> list[Path]:
     """What the export takes over unchanged, relative to the checkpoint."""
     root = checkpoint.folder
-    folders = folders | {name for name in checkpoint.index if (root / name).is_dir() and name.isidentifier()}
+    parts = parts | {name for name in checkpoint.index if (root / name).is_dir() and name.isidentifier()}
     files = [root / "model_index.json", root / trained / "config.json", *root.glob("LICENSE*"), *root.glob("NOTICE*")]
-    files += [path for folder in sorted(folders - {trained}) for path in sorted((root / folder).rglob("*"))]
+    files += [path for folder in sorted(parts - {trained}) for path in sorted((root / folder).rglob("*"))]
     return [path.relative_to(root) for path in files if path.is_file()]
 
 
@@ -45,6 +68,25 @@ def _share(source: Path, target: Path, temporary: bool) -> None:
             pass
     shutil.copyfile(source, target)
     return None
+
+
+@contextmanager
+def without_weights(
+    base: Pipeline, model_options: Mapping[str, Any] | None = None, description: Description | None = None
+) -> Iterator[Pipeline]:
+    """The base's configs with another vcore.json or with none, which is enough to give defaults and check requests."""
+    root = base.checkpoint.folder
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        try:
+            for file in (root / "model_index.json", *root.glob("*/*config.json")):
+                _share(file, folder / file.relative_to(root), temporary=True)
+            if description:
+                description.write(folder)
+        except OSError as error:
+            raise VcoreError(f"cannot write {folder}: {error.strerror}") from None
+        runtime = base.runtime
+        yield Pipeline(folder, device=runtime.device, dtype=runtime.dtype, model_options=model_options, num_gpus=1)
 
 
 def _stored_tensors(
@@ -92,28 +134,83 @@ def write_shards(folder: Path, tensors: Iterator[tuple[str, Tensor]], limit: int
     (folder / f"{WEIGHTS}.safetensors.index.json").write_text(text)
 
 
+def _lora_tensors(network: DiTNetwork, adapter: Adapter, trained: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The factors, and whole, the backend's weights that were trained beside them. Every rank must ask."""
+    in_full = {name: whole(tensor) for name, tensor in trained.items() if name not in adapter.factors}
+    stored = network.part.names.to_stored(in_full)
+    return adapter.to_file(trained) | {f"transformer.{name}": tensor for name, tensor in stored.items()}
+
+
 @torch.no_grad()
 def write_export(
     path: Path,
     network: DiTNetwork,
     trained: Mapping[str, Tensor],
     files: list[Path],
-    settings: Mapping[str, Any],
+    description: Description,
     runtime: Runtime,
     temporary: bool = False,
 ) -> None:
     """`runtime` gives the precision. A LoRA is merged into the DiT, and also written on its own."""
+    lora = _lora_tensors(network, network.adapter, trained) if network.adapter else None
     if parallel.rank():
         deque(_stored_tensors(network, trained, runtime), maxlen=0)
         return
-    with atomic_folder(path, True, own_names(files)) as partial:
+    with folders.replacing(path, own_files) as partial:
         for file in files:
             _share(network.role.pipe.checkpoint.folder / file, partial / file, temporary)
         write_shards(partial / network.part.folder, _stored_tensors(network, trained, runtime), SHARD_BYTES)
-        if network.adapter:
-            write_tensors(partial / LORA, network.adapter.to_file(trained))
-        (partial / "vcore.json").write_text(json.dumps(settings, indent=2) + "\n")
+        if lora:
+            header = {"version": _LORA_VERSION, "expert": description.expert, "settings": description.settings}
+            write_tensors(partial / LORA, lora, {"vcore": json.dumps(header)})
+        description.write(partial)
+        _write_contents(partial, folders.files_in(partial))
 
 
-def own_names(files: list[Path]) -> set[str]:
-    return {LORA, "vcore.json", *(file.parts[0] for file in files)}
+def _write_contents(folder: Path, files: Collection[Path]) -> None:
+    names = [file.relative_to(folder).as_posix() for file in files]
+    with atomic_write(folder / CONTENTS) as partial:
+        partial.write_text(json.dumps({"version": _CONTENTS_VERSION, "files": names}, indent=2) + "\n")
+
+
+def own_files(folder: Path) -> list[Path]:
+    """An export's files, without any that a user has put among them."""
+    if folder.is_symlink():
+        return [folder]
+    if not (folder / CONTENTS).is_file():
+        return []
+    contents = read_json(folder / CONTENTS)
+    check_version(contents.get("version"), _CONTENTS_VERSION, folder / CONTENTS)
+    names = contents.get("files", ())
+    listed = [file for file in folders.files_in(folder) if file.relative_to(folder).as_posix() in names]
+    return [*listed, folder / CONTENTS]
+
+
+def _is_unlisted(folder: Path) -> bool:
+    return (folder / SETTINGS).is_file() and not own_files(folder)
+
+
+def _named_as_ours(folder: Path, names: Collection[Path]) -> list[Path]:
+    """The files that have one of these names, or one that every export may use."""
+    patterns = (f"*/{WEIGHTS}-*-of-*.safetensors", f"*/{WEIGHTS}.safetensors.index.json", SETTINGS, LORA)
+    usual = folders.matching(folder, *patterns)
+    return [file for file in folders.files_in(folder) if file in usual or file.relative_to(folder) in names]
+
+
+def check_replaceable(folder: Path, names: Collection[Path]) -> None:
+    """Refuse now if a user's file stands in the way of an export that will have files of these names."""
+    named = _named_as_ours(folder, names)
+    if _is_unlisted(folder):
+        # Without a list, these may be another model's, and would be taken for parts of the new export.
+        others = set(folders.files_in(folder)).difference(named)
+        in_the_way = [file for file in others if file.parent != folder and file.suffix in (".safetensors", ".json")]
+    else:
+        in_the_way = list(set(named).difference(own_files(folder)))
+    if in_the_way:
+        raise VcoreError(f"{min(in_the_way)} is not from this run, and is in the way of its export. Move it")
+
+
+def list_contents(folder: Path, names: Collection[Path]) -> None:
+    """The migration of vcore 0.1's exports, which have no list of their files."""
+    if _is_unlisted(folder):
+        _write_contents(folder, _named_as_ours(folder, names))

@@ -5,25 +5,27 @@ import functools
 import json
 import logging
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from vcore.errors import CheckFailed, VcoreError, listing, suggest
-from vcore.few_steps import warped
+from vcore.files import user_path
 from vcore.parallel.groups import ALONE, Group
 from vcore.request import Request
 from vcore.trainable import LATENT, STATES
 from vcore.training import Role, Task, make_method
-from vcore_train import checkpoints, export, logs
+from vcore_train import export, logs, migration, resuming
 from vcore_train.config import Config
 from vcore_train.data.dataset import Dataset
 from vcore_train.data.validation import validation_requests
 from vcore_train.encoders import built_parts
+from vcore_train.notices import mention_surprises
 from vcore_train.output import Output
 from vcore_train.ranks import Ranks, Sizes
 from vcore_train.roles import Player
+from vcore_train.undistilled import undistilled_settings
 
 log = logging.getLogger("vcore")
 
@@ -39,17 +41,28 @@ def _player(name: str, role: Role, config: Config) -> Player:
         raise VcoreError(f"for the {name}, whose settings are under roles.{name}: {error}") from None
 
 
+def _of_requests(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name != "sampler"}
+
+
 class Job:
-    """`lead` plays the exported role. `shapes` holds the shape of each row's latents in training."""
+    """`lead` plays the exported role. `shapes` holds the shape of each row's latents in training.
+
+    `base_timesteps` are the lead's, if it starts as a few-step student. If it does not end as one, `undistilled`
+    holds the settings that take the place of the student's.
+    """
 
     def __init__(self, config: Config, world: Group = ALONE, ranks: int | None = None) -> None:
         """`ranks` is how many the plan is for, if they have not been started."""
-        self.config, self.output, self.world = config, Output(config), world
+        self.output, self.world = Output(config), world
+        world.by_first(self.output.recover)
+        self.resumed = world.by_first(lambda: self.output.resumed)
+        self.config = config = resuming.as_trained(config, self.resumed)
         self.sizes = Sizes.choose(config, ranks or world.size)
         self.method = make_method(config.method, config.method_options)
         roles = self.method.roles()
-        for name in config.roles.keys() - roles.keys():
-            raise VcoreError(f"the method {config.method} has no role named {name!r}. {suggest(name, roles)}")
+        if unknown := min(config.roles.keys() - roles.keys(), default=None):
+            raise VcoreError(f"the method {config.method} has no role named {unknown!r}. {suggest(unknown, roles)}")
         if [role.trainable for role in roles.values() if role.exported] != [True]:
             raise VcoreError(f"the method {config.method} must export exactly one role, which it trains")
         logs.check_trackers(config)
@@ -64,18 +77,25 @@ class Job:
         source = next((player for player in self.players.values() if not player.trainable), self.lead)
         self._causality = self.trainable.causality()
         blocks = self._causality.blocks if self._causality else None
-        self.method.prepare(
-            Task(source.pipe.defaults(), self.lead.timesteps, self.trainable.timesteps_by_frame, blocks)
-        )
+        self.base_timesteps = getattr(self.pipe.defaults(), "timesteps", None) or ()
+        undistilled = {}
+        if self.base_timesteps and "sampler" not in config.model_options:  # One that the user names is kept.
+            undistilled = undistilled_settings(self.lead, self.base_timesteps)
+        usual = source.pipe.defaults()
+        if source is self.lead:
+            usual = usual.model_copy(update=_of_requests(undistilled))
+        self.method.prepare(Task(usual, self.lead.timesteps, self.trainable.timesteps_by_frame, blocks))
         with suppress(CheckFailed):
             source.pipe.request("")  # It tells the user if the preset is a guess, which training builds on.
         self._sampling = self.trainable.exported_settings(self.method.few_steps)
+        self.undistilled = {} if self.method.few_steps else undistilled
+        self._attention_files = self._read_attention_files()
 
         self.dataset = Dataset(config.data, self.trainable, self.runtime)
         self.shapes = self._shapes()
         self._check_rows()
-        self._mention_other_steps()
         self.defaults = self._defaults()
+        mention_surprises(self)
         self.validation = self._validation()
         for player in self.players.values():
             player.check_shapes(set(self.shapes), self.sizes.tokens)
@@ -83,10 +103,11 @@ class Job:
             if player.pipe.checkpoint.folder != self.pipe.checkpoint.folder:
                 Dataset(config.data, player.model, self.runtime)  # Its encoders must be those of the data too.
         self.files = self._base_files()
+        self.export_names = [*self.files, *(Path(name) for name, _ in self._attention_files.values())]
         folders = [player.pipe.checkpoint.folder for player in self.players.values()]
         if any(folder.resolve() == config.output.resolve() for folder in folders):
             raise VcoreError(f"{config.output} is the model's own folder. Choose another output")
-        world.by_first(lambda: self.output.check([*folders, *config.data], export.own_names(self.files)))
+        world.by_first(lambda: self.output.check([*folders, *config.data], self.export_names))
 
     @functools.cached_property
     def ranks(self) -> Ranks:
@@ -101,7 +122,7 @@ class Job:
         if self.method.needs_clips and LATENT not in self.dataset.columns:
             raise VcoreError(f"the method {config.method} needs clips here, and the data has prompts without any")
         if absent := [name for name in self.method.columns if name not in self.dataset.columns]:
-            advice = ". `vcore prepare --trajectories` makes them" * (STATES in absent)
+            advice = ". `vcore prepare --trajectories` makes them" if STATES in absent else ""
             raise VcoreError(f"the method {config.method} needs {listing(absent)} in every row of the data{advice}")
         sized = self.method.needs_clips or STATES in self.method.columns
         first_frames = model.takes_image != "never" and not self._causality  # A causal model's is just a block.
@@ -122,33 +143,28 @@ class Job:
                 except VcoreError as error:
                     raise VcoreError(f"{path}: {error}") from None
 
-    def _mention_other_steps(self) -> None:
-        """Some samplers move their timesteps by the flow shift and some do not, so either reading may match."""
-        usual, steps = self.pipe.defaults(), self.method.few_steps or ()
-        own = getattr(usual, "timesteps", None) or ()
-        readings = ([round(1000 * warped(t, shift)) for t in own] for shift in (1, usual.flow_shift or 1))
-        if own and steps and [round(t) for t in steps] not in readings:
-            before, now = (", ".join(f"{t:.4g}" for t in timesteps) for timesteps in (own, steps))
-            log.warning(f"the {self.lead.name} was made for other timesteps ({before}) than it will train at ({now})")
-
     def _defaults(self) -> Request:
         """The export's default request: the base model's, at the commonest size of the clips, if not all are stills."""
         counts = Counter(shape for shape in self.shapes if shape[1] > 1)
         usual = self.pipe.defaults(
             **self.config.size, fps=self.dataset.fps if counts and self.method.needs_clips else None
         )
+        usual = usual.model_copy(update=_of_requests(self.undistilled))
         return self.pipe.model.request_for((1, *counts.most_common(1)[0][0]), usual) if counts else usual
 
     def _validation(self) -> list[dict[str, Any]]:
         """The keywords of `generate` for each video. A few-step student samples as it was trained to."""
         if not (wanted := self.config.validation):
             return []
-        fixed = {name: value for name, value in self._sampling.items() if name != "sampler"}
-        for name in wanted.settings.keys() & fixed.keys():
-            raise VcoreError(f"validation.settings: a few-step student's {name} is set by its training")
+        fixed = _of_requests(self._sampling)
+        if given := sorted(wanted.settings.keys() & fixed.keys()):
+            raise VcoreError(f"validation.settings: a few-step student's {given[0]} is set by its training")
         settings = {**self.defaults.model_dump(include={*_SIZE, "fps"}), "seed": self.config.seed, **wanted.settings}
-        requests = [self.pipe.request(**{**settings, "prompt": prompt}) for prompt in wanted.prompts]
-        requests += validation_requests(wanted.file, self.pipe, settings) if wanted.file else []
+        # A student's own pipeline would refuse the many steps that its export takes.
+        as_exported = export.without_weights(self.pipe, description=self.description(self.config.steps))
+        with as_exported if self.undistilled else nullcontext(self.pipe) as pipe:
+            requests = [pipe.request(**{**settings, "prompt": prompt}) for prompt in wanted.prompts]
+            requests += validation_requests(wanted.file, pipe, settings) if wanted.file else []
         usual, videos = self.defaults.model_dump(), [{**x.model_dump(), "image": x.image} for x in requests]
         if lost := [name for name in fixed if any(video[name] != usual[name] for video in videos)]:
             log.warning(
@@ -169,16 +185,26 @@ class Job:
         folders = {pattern.split("/")[0] for pattern in patterns if "/" in pattern}
         return export.base_files(checkpoint, folders, self.lead.part.folder)
 
-    def exported_settings(self, step: int) -> dict[str, Any]:
-        """The export's vcore.json."""
+    def _read_attention_files(self) -> dict[str, tuple[str, bytes]]:
+        """For each of the backend's options that names a file, that file's name in the export and its contents."""
+        paths = {name: user_path(value) for name, value in self.lead.backend.options if isinstance(value, Path)}
+        try:
+            return {name: (f"attention-{name}{path.suffix}", path.read_bytes()) for name, path in paths.items()}
+        except OSError as error:
+            raise VcoreError(f"cannot read {error.filename} for the export: {error.strerror}") from None
+
+    def description(self, step: int) -> export.Description:
+        """How to sample what has been trained up to a step."""
         settings = self.defaults.model_dump(mode="json", exclude={"prompt", "seed"}, exclude_none=True)
         options = self.lead.backend_at(step).options.model_dump(mode="json", exclude={"kernel"}, exclude_none=True)
+        options |= {option: name for option, (name, _) in self._attention_files.items()}
         sampler = self.pipe.model.options.model_dump(include={"sampler"}, exclude_none=True)
         attention = {"attention": self.lead.attention, "attention_options": options}
-        settings = {"version": 1, **settings, **sampler, **attention, **self._sampling}
+        settings = {"version": 1, **settings, **sampler, **attention, **self.undistilled, **self._sampling}
         if self.method.block_wise and self._causality:
-            return {**settings, **self._causality.exported_settings(max(shape[1] for shape in self.shapes))}
-        return settings
+            settings |= self._causality.exported_settings(max(shape[1] for shape in self.shapes))
+        expert = self.config.expert if len(self.trainable.experts()) > 1 else None
+        return export.Description(settings, dict(self._attention_files.values()), expert)
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
@@ -193,10 +219,16 @@ class Job:
         }
 
     def first_step(self) -> int:
-        done = checkpoints.check_resumable(resumed, self.identity) if (resumed := self.output.resumed()) else 0
-        if done > self.config.steps:
-            raise VcoreError(f"{resumed} is past the last step, {self.config.steps}")
-        return done + 1
+        if not (resumed := self.resumed):
+            return 1
+        run = resumed.run
+        if resumed.version == 1:
+            models = {name: player.pipe.checkpoint for name, player in self.players.items()}
+            run = migration.upgraded_identity(run, self.dataset, models)
+        resuming.check_same_run(resumed.path, run, self.identity)
+        if resumed.step > self.config.steps:
+            raise VcoreError(f"{resumed.path} is past the last step, {self.config.steps}")
+        return resumed.step + 1
 
     def summary(self) -> str:
         roles = {

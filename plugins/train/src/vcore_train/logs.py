@@ -1,9 +1,10 @@
 """Where each step's figures go: a JSONL file, the terminal, and trackers when asked."""
 
 import json
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -16,6 +17,7 @@ from vcore.errors import VcoreError
 from vcore.files import atomic_write
 from vcore_train.config import Config
 from vcore_train.output import Output
+from vcore_train.stopping import Stops, stopping_on_error
 
 Record = Callable[[int, Mapping[str, float]], None]
 _SECONDS_BETWEEN_LINES = 10
@@ -38,9 +40,13 @@ def _file(output: Output, first_step: int) -> Iterator[Record]:
         ):
             for line in old:
                 with suppress(ValueError, KeyError, TypeError):
-                    kept.write(line if json.loads(line)["step"] < first_step else b"")
-    with output.metrics.open("a", buffering=1) as file:
-        yield lambda step, figures: print(json.dumps({"step": step, **figures}), file=file)
+                    kept.write(line.rstrip() + b"\n" if json.loads(line)["step"] < first_step else b"")
+
+    def record(step: int, figures: Mapping[str, float]) -> None:
+        with output.metrics.open("a") as file:
+            print(json.dumps({"step": step, **figures}), file=file)
+
+    yield record
 
 
 @contextmanager
@@ -78,8 +84,17 @@ def _tensorboard(output: Output, first_step: int) -> Iterator[Record]:
         for name, value in figures.items():
             writer.add_scalar(name, value, step)
 
-    with SummaryWriter(str(output.tensorboard), purge_step=first_step) as writer:
-        yield record
+    def unless_reported(failure: threading.ExceptHookArgs) -> None:
+        """The writer's thread would print a traceback for a failure that the writer's next call raises as well."""
+        if not (isinstance(failure.exc_value, OSError) and type(failure.thread).__module__.startswith("tensorboard")):
+            usual(failure)
+
+    usual, threading.excepthook = threading.excepthook, unless_reported
+    try:
+        with SummaryWriter(str(output.tensorboard), purge_step=first_step) as writer:
+            yield record
+    finally:
+        threading.excepthook = usual
 
 
 @contextmanager
@@ -96,13 +111,41 @@ def _wandb(config: Config) -> Iterator[Record]:
 
 
 @contextmanager
-def logging_to(config: Config, output: Output, first_step: int) -> Iterator[Record]:
+def _writing_to(place: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise VcoreError(f"cannot write {place}: {error.strerror or error}") from None
+
+
+@contextmanager
+def _guarded(sink: AbstractContextManager[Record], place: object, stops: Stops) -> Iterator[Record]:
+    """Once the sink is open, its failure asks for a stop, so that the steps that were taken can be saved."""
+
+    def record(step: int, figures: Mapping[str, float]) -> None:
+        with stopping_on_error(stops), _writing_to(place):
+            write(step, figures)
+
+    opened = ExitStack()
+    with _writing_to(place):
+        write = opened.enter_context(sink)
+    try:
+        yield record
+    finally:
+        with stopping_on_error(stops), _writing_to(place):
+            opened.close()
+
+
+@contextmanager
+def logging_to(config: Config, output: Output, first_step: int, stops: Stops) -> Iterator[Record]:
     if parallel.rank():
         yield lambda step, figures: None
         return
-    sinks = [_file(output, first_step), _terminal(config.steps, first_step)]
-    sinks += [_tensorboard(output, first_step)] if config.tensorboard else []
-    sinks += [_wandb(config)] if config.wandb_project else []
+    sinks = [_guarded(_file(output, first_step), output.metrics, stops), _terminal(config.steps, first_step)]
+    if config.tensorboard:
+        sinks.append(_guarded(_tensorboard(output, first_step), output.tensorboard, stops))
+    if config.wandb_project:
+        sinks.append(_guarded(_wandb(config), output.folder / "wandb", stops))
     with ExitStack() as stack:
         records = [stack.enter_context(sink) for sink in sinks]
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -27,6 +28,7 @@ from vcore_train.job import Job
 from vcore_train.logs import logging_to
 from vcore_train.network import DiTNetwork
 from vcore_train.optimiser import Optimiser
+from vcore_train.stopping import Stop, Stops, stopping_on_error, surviving_lost_output
 
 log = logging.getLogger("vcore")
 
@@ -90,29 +92,40 @@ class Trainer:
             for optimiser in self.optimisers.values():  # A loss may have passed through other roles too.
                 optimiser.discard_gradients()
         if self.job.lead.schedule:
-            figures["sparsity"] = self.networks[self.job.lead.name].backend.options.sparsity  # type: ignore
+            figures["sparsity"] = self.job.lead.sparsity_at(step)
         return figures
+
+    def save(self, step: int) -> Path:
+        job, settings = self.job, self.job.config.training_settings()
+        path = checkpoints.save(job.output.checkpoints, step, self.state(), job.identity, settings, job.world)
+        job.world.by_first(lambda: job.output.saved(path))
+        return path
 
     def export(self, path: Path, step: int, temporary: bool = False) -> None:
         job, name = self.job, self.job.lead.name
         runtime = Runtime(job.runtime.device, choose_dtype(job.config.export_dtype or job.runtime.dtype))
-        weights, settings = self.optimisers[name].result, job.exported_settings(step)
-        write_export(path, self.networks[name], weights, job.files, settings, runtime, temporary)
+        weights, description = self.optimisers[name].result, job.description(step)
+        write_export(path, self.networks[name], weights, job.files, description, runtime, temporary)
         job.world.collect(None)  # No rank reads it before it is whole.
 
 
 @contextmanager
-def _stop_requests(launched: bool) -> Iterator[list[int]]:
-    """A SIGTERM or Ctrl-C is noted in the list, for the loop to act on. A second Ctrl-C ends the run at once."""
-    received: list[int] = []
+def _stop_requests(launched: bool) -> Iterator[Stops]:
+    """A SIGTERM, SIGHUP or Ctrl-C is noted in the list, for the loop to act on. A second Ctrl-C acts at once."""
+    received: Stops = []
 
     def note(number: int, frame: object) -> None:
         # torch's launcher passes a second Ctrl-C on as a SIGTERM.
-        if received and (number == signal.SIGINT or (launched and received[0] == signal.SIGINT)):
+        if signal.SIGINT in received and (number == signal.SIGINT or (launched and number == signal.SIGTERM)):
             raise KeyboardInterrupt
         received.append(number)
 
-    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    numbers = [signal.SIGTERM, signal.SIGINT]
+    # Windows has no SIGHUP, and nohup ignores it.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
     previous = {number: signal.signal(number, note) for number in numbers}
     try:
         yield received
@@ -125,15 +138,35 @@ def _due(step: int, every: int | None) -> bool:
     return bool(every and step % every == 0)
 
 
-def _agreed(job: Job, received: Sequence[int]) -> int:
-    """The signal that any rank has had, or 0."""
-    return max(job.world.collect(max(received, default=0)))
+def _agreed(job: Job, stops: Stops) -> Stop | None:
+    """The first reason to stop that any rank has."""
+    return next((stop for own in job.world.collect(stops[:1]) for stop in own), None)
 
 
-def _loop(trainer: Trainer, first: int, received: Sequence[int]) -> None:
+def _end(stop: Stop, message: str) -> NoReturn:
+    if isinstance(stop, VcoreError):
+        raise VcoreError(f"{stop}. Training {message}")
+    say(message)
+    sys.exit(128 + stop)
+
+
+def _validate(trainer: Trainer, step: int, stops: Stops) -> None:
+    job = trainer.job
+    temporary = job.output.folder / ".vcore-validation.partial"
+    try:
+        # One rank of several cannot give up by itself.
+        with stopping_on_error(stops) if job.world.size == 1 else nullcontext():
+            trainer.export(temporary, step, temporary=True)
+            callbacks.validate(job, temporary, step, stops)
+    finally:
+        if job.world.first:
+            shutil.rmtree(temporary, ignore_errors=True)
+
+
+def _loop(trainer: Trainer, first: int, stops: Stops) -> None:
     job, config, output = trainer.job, trainer.job.config, trainer.job.output
-    steps, identity = range(first, config.steps + 1), job.identity
-    with logging_to(config, output, first) as record, closing(trainer.batches.of(steps)) as batches:
+    steps = range(first, config.steps + 1)
+    with logging_to(config, output, first, stops) as record, closing(trainer.batches.of(steps)) as batches:
         for step in steps:
             start = time.perf_counter()
             parts = next(batches)
@@ -141,58 +174,53 @@ def _loop(trainer: Trainer, first: int, received: Sequence[int]) -> None:
             job.runtime.synchronize()
             peak = _peak_gib(job.runtime.device)
             record(step, {**figures, "step_seconds": time.perf_counter() - start, "peak_memory_gib": peak})
-
-            def save(step: int = step) -> Path:
-                return checkpoints.save(
-                    output.checkpoints, step, trainer.state(), identity, config.checkpoints.keep, job.world
-                )
+            if step == first and job.world.first:  # A resumed run's new settings hold only from here on.
+                with stopping_on_error(stops):
+                    save_config(config, output.config)
 
             last, every = step == config.steps, config.checkpoints.every
-            saved = save() if every and (last or _due(step, every)) else None
-            stop = _agreed(job, received)
-            if not stop and job.world.first and _due(step, config.preview_every):
-                callbacks.preview(job, trainer.previews, step)
+            saved = trainer.save(step) if every and (last or _due(step, every)) else None
+            if not stops and job.world.first and _due(step, config.preview_every):
+                with stopping_on_error(stops):
+                    callbacks.preview(job, trainer.previews, step)
+            stop = _agreed(job, stops)
             if not stop and not last and config.validation and _due(step, config.validation.every):
-                trainer.export(temporary := output.folder / ".vcore-validation.partial", step, temporary=True)
-                try:
-                    callbacks.validate(job, temporary, step, received)
-                    stop = _agreed(job, received)
-                finally:
-                    if job.world.first:
-                        shutil.rmtree(temporary)
+                _validate(trainer, step, stops)
+                stop = _agreed(job, stops)
             if stop:
-                say(f"stopped after step {step}, and saved {saved or save()}. Go on with resume=latest")
-                sys.exit(128 + stop)
+                saved = saved or trainer.save(step)
+                _end(stop, f"stopped after step {step}, and saved {saved}. Go on with resume=latest")
 
 
 def run(job: Job) -> Path:
     """Train, and return the export's folder."""
     config, output, world = job.config, job.output, job.world
     with output.locked() if world.first else nullcontext(), job.runtime.current(), torch.enable_grad():
-        first, resumed = world.by_first(lambda: (job.first_step(), output.resumed()))
+        first = world.by_first(job.first_step)
         if world.size > 1:
             say(str(job.sizes))
         try:
             trainer = Trainer(job)
-            if resumed:
-                checkpoints.load(resumed, trainer.state())
-                say(f"resuming from {resumed}")
+            if job.resumed:
+                checkpoints.load(job.resumed.path, trainer.state())
+                say(f"resuming from {job.resumed.path}")
             world.collect(None)
             if world.first:
-                output.clear()
-                save_config(config, output.config)
-            with _stop_requests(world.size > 1) as received:
-                _loop(trainer, first, received)
+                output.begin(job.export_names)
+                if not output.config.exists():
+                    save_config(config, output.config)
+            with _stop_requests(world.size > 1) as stops, surviving_lost_output(stops):
+                _loop(trainer, first, stops)
                 # There may be no checkpoint, so a signal must not cut this short.
                 trainer.export(output.export, config.steps)
+                world.by_first(output.exported)
         except torch.OutOfMemoryError as error:
             advice = "Try micro_batch_size=1, activation_checkpointing=offload, a LoRA or smaller clips"
             raise OutOfMemory(f"out of memory in training. {advice}. {'. '.join(str(error).split('. ')[:3])}") from None
         if not trainer.optimisers[job.lead.name].updated:
             log.warning(f"the method never updated the {job.lead.name}, so the export is untrained. Raise steps")
-        if stop := _agreed(job, received):
-            say(f"stopped after writing {output.export}")
-            sys.exit(128 + stop)
+        if stop := _agreed(job, stops):
+            _end(stop, f"stopped after writing {output.export}")
         del trainer
         if job.validation:
             gc.collect()

@@ -1,17 +1,19 @@
 """Several training sets as one list of rows: those of `vcore prepare`, and FastVideo's as they are."""
 
 import bisect
+import functools
 import hashlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
 from torch import Tensor
 
+from vcore.digests import file_digests
 from vcore.errors import CheckFailed, VcoreError
 from vcore.files import user_path
 from vcore.runtime import Runtime
@@ -37,12 +39,13 @@ class Sample:
     tensors: dict[str, Tensor]
 
 
-def _labels(cells: Mapping[str, Any]) -> tuple[str, str]:
+def labels_of(cells: Mapping[str, Any]) -> tuple[str, str]:
+    """A row's id and caption."""
     return str(cells.get("id") or cells.get("file_name") or ""), str(cells.get("caption") or cells.get("prompt") or "")
 
 
 def _where(shard: Shard, cells: Mapping[str, Any]) -> str:
-    return f"{shard.path}, row {_labels(cells)[0]!r}"
+    return f"{shard.path}, row {labels_of(cells)[0]!r}"
 
 
 def _check_encoders(shards: Sequence[Shard], trainable: Trainable, runtime: Runtime) -> None:
@@ -65,20 +68,13 @@ def _check_belongs(shard: Shard, file: Any) -> None:
         raise VcoreError(f"{shard.path} does not belong to this set. Run the same `vcore prepare` again to mend it")
 
 
-def _samples_of(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        for part in range(32):
-            file.seek(path.stat().st_size * part // 32)
-            yield file.read(512)
-
-
 class Dataset:
     """Opening reads no tensors, and refuses whatever the model could not train on.
 
     shapes: each row's latent shape, or None for a prompt alone.
     columns: the tensors that every row has.
     sets: each set's path and rows.
-    fingerprint: a digest of the rows in their order.
+    files: the Parquet files of all sets, in order.
     fps: the commonest frame rate among the clips.
     """
 
@@ -88,7 +84,6 @@ class Dataset:
         self._shapes: list[LatentShape | None] = []
         self._checked: dict[Combination, LatentShape | None] = {}
         self._rates: Counter[float] = Counter()
-        self._digest = hashlib.sha256()
         if not paths:
             raise VcoreError("no training set was named")
         sets = [(path, list(find_shards(path))) for path in map(user_path, paths)]
@@ -104,11 +99,16 @@ class Dataset:
         self._starts = list(itertools.accumulate((group.rows for group in self._groups), initial=0))
         self.shapes: Sequence[LatentShape | None] = self._shapes
         self.columns = set.intersection(*({name for name, _ in shapes} for shapes in self._checked))
-        self.fingerprint = self._digest.hexdigest()
+        self.files = [shard.path for _, shards in sets for shard in shards]
         self.fps = self._rates.most_common(1)[0][0] if self._rates else None
 
     def __len__(self) -> int:
         return len(self._shapes)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A digest of every byte of the files, wherever they lie."""
+        return hashlib.sha256(" ".join(file_digests(self.files)).encode()).hexdigest()
 
     def _add(self, shard: Shard) -> None:
         with open_parquet(shard.path) as file:
@@ -119,7 +119,7 @@ class Dataset:
                 raise VcoreError(f"{shard.path} holds no tensors. `vcore prepare` makes a set from clips or prompts")
             if len(self) + file.metadata.num_rows > MAX_ROWS:
                 raise VcoreError(f"the sets have more than {MAX_ROWS:,} rows, which is the limit")
-            labels = [name for name in ("id", "file_name", "caption", "prompt", "fps", "digest") if name in present]
+            labels = [name for name in ("id", "file_name", "caption", "prompt", "fps") if name in present]
             small = [*labels, *(f"{name}_shape" for name in names)]
             large = [column for name in names for column in (f"{name}_bytes", f"{name}_dtype") if column in present]
             columns = [*small, *large]
@@ -131,8 +131,6 @@ class Dataset:
                 if len(sizes) < count:
                     raise ValueError("it has fewer rows than its footer says")
                 self._groups.append(Group(shard, columns, number, count, sum(sizes)))
-            if "digest" not in present:
-                self._digest.update(b"".join(_samples_of(shard.path)))
 
     def _add_row(self, shard: Shard, cells: Mapping[str, Any], names: Sequence[str]) -> int:
         """Returns the row's bytes."""
@@ -148,7 +146,6 @@ class Dataset:
         self._shapes.append(latent := self._checked[shapes])
         if latent and latent[1] > 1 and isinstance(fps := cells.get("fps"), int | float) and 0 < fps < math.inf:
             self._rates[round(float(fps), 4)] += 1
-        self._digest.update(ascii((_labels(cells), shapes, cells.get("digest"))).encode())
         return size
 
     def _check(self, shapes: Mapping[str, Shape]) -> LatentShape | None:
@@ -171,6 +168,6 @@ class Dataset:
         group = self._groups[number := bisect.bisect_right(self._starts, index) - 1]
         cells = self._reader.cells(group, index - self._starts[number])
         try:
-            return Sample(*_labels(cells), from_cells(cells, foreign=group.shard.manifest is None))
+            return Sample(*labels_of(cells), from_cells(cells, foreign=group.shard.manifest is None))
         except ValueError as error:
             raise VcoreError(f"{_where(group.shard, cells)}: {error}") from None
