@@ -15,11 +15,20 @@ from vcore.media.write import write_video
 from vcore.model import SizeRule
 from vcore_train.prepare import clips
 from vcore_train.prepare.clips import read_clips, resample
+from vcore_train.prepare.segments import WHOLE, Segment
 from vcore_train.prepare.sizes import Sizes, bucket_sizes
 
 
-def read(path, lengths=(5, 9), fps=16, count=1, buckets=((32, 48), (48, 32), (32, 32))):
-    return list(read_clips(path, Sizes(buckets, lengths, fps, count)))
+def read(path, lengths=(5, 9), fps=16, count=1, buckets=((32, 48), (48, 32), (32, 32)), segment=WHOLE):
+    return list(read_clips(path, Sizes(buckets, lengths, fps, count), segment))
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """The times of the frames that were decoded."""
+    times, timed = [], clips.timed_frames
+    monkeypatch.setattr(clips, "timed_frames", lambda *given: (times.append(f.time) or f for f in timed(*given)))
+    return times
 
 
 def levels(clip):
@@ -82,9 +91,7 @@ def test_lengths_and_several_clips(tmp_path):
         read(write_clip(tmp_path / "c.mkv", numbered(4)))
 
 
-def test_only_the_head_is_decoded_and_no_frame_lingers(tmp_path, monkeypatch):
-    seen, timed = [], clips._timed
-    monkeypatch.setattr(clips, "_timed", lambda stream: (seen.append(item[0]) or item for item in timed(stream)))
+def test_only_the_head_is_decoded_and_no_frame_lingers(tmp_path, seen):
     path = write_clip(tmp_path / "a.mkv", numbered(200))
     gc.freeze()  # Leaves only the objects that are made from here on to search.
     gc.disable()
@@ -146,9 +153,6 @@ def test_colour_tags(tmp_path):
     untagged = write_clip(tmp_path / "b.mkv", colour, pixels="yuv420p")
     full = write_clip(tmp_path / "c.avi", colour, codec="mjpeg", pixels="yuvj420p")
     assert max(levels_apart(*read(path), colour) for path in (bt709, untagged, full)) <= 3
-    hlg = {"change": lambda stream: setattr(stream.codec_context, "color_trc", 18)}
-    with pytest.raises(VcoreError, match=r"HDR \(HLG\)"):
-        read(write_clip(tmp_path / "d.mp4", colour, codec="libx264", pixels="yuv420p", **hlg))
 
 
 def test_images_are_cropped_at_the_centre_and_gifs_may_move(tmp_path):
@@ -167,3 +171,51 @@ def test_a_playlist_leads_nowhere(tmp_path):
     (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile a.mkv\n")
     with pytest.raises(VcoreError, match="cannot read"):
         read(tmp_path / "list.mp4")
+
+
+@pytest.mark.parametrize("name", ["a.webp", "a.png", "a.avif"])
+def test_animated_images_are_clips(tmp_path, name):
+    first, *rest = map(Image.fromarray, numbered(5) * 50)
+    first.save(tmp_path / name, save_all=True, append_images=rest, duration=100)
+    assert levels_apart(*read(tmp_path / name, fps=10), numbered(5) * 50) <= 3
+    assert levels(*read(tmp_path / name, (2,), fps=10, segment=Segment(0.2))) == pytest.approx([100, 150], abs=3)
+
+
+@pytest.mark.parametrize(
+    ("segment", "first", "count"),
+    [
+        (Segment(0, 0.5), 0, 5),
+        (Segment(5, 5.7), 50, 7),
+        (Segment(4.999, 5.701), 50, 7),
+        (Segment(7.4), 74, 6),
+        (Segment(7.4, 100), 74, 6),
+        (Segment(33, 39, in_frames=True), 33, 6),
+    ],
+)
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts"])
+def test_a_segment_is_cut_to_the_frame(tmp_path, name, segment, first, count):
+    keys = {"change": lambda stream: stream.codec_context.options.update(g="12", crf="5")}
+    path = write_clip(tmp_path / name, numbered(80) * 3, 10, codec="libx264", pixels="yuv420p", **keys)
+    [clip] = read(path, range(2, 10), fps=10, segment=segment)
+    assert [round(level / 3) for level in levels(clip)] == list(range(first, first + count))
+
+
+def test_a_late_segment_is_sought_and_one_past_the_end_is_refused(tmp_path, seen):
+    path = write_clip(tmp_path / "a.mkv", numbered(200), 10)
+    assert levels(*read(path, fps=10, segment=Segment(18))) == list(range(180, 189))
+    assert min(seen) > 15
+    with pytest.raises(VcoreError, match="ends before this start"):
+        read(path, segment=Segment(60))
+
+
+def test_a_truncated_video_gives_what_it_has_and_says_so(tmp_path, caplog):
+    whole = (path := write_clip(tmp_path / "a.mkv", noise(20))).read_bytes()
+    path.write_bytes(whole[: len(whole) // 2])
+    found = read_clips(path, Sizes(((32, 48),), (5, 17), 16))
+    assert np.array_equal(next(found), noise(20)[:5])
+    with pytest.raises(VcoreError, match="is truncated"):
+        next(found)
+    with pytest.raises(VcoreError, match="is truncated"):
+        read(path, (17,))
+    assert len(read(path, (5,))) == 1
+    assert "truncated, but only after the part that is used" in caplog.text

@@ -1,3 +1,5 @@
+import errno
+import io
 import json
 import multiprocessing
 import os
@@ -9,6 +11,7 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -19,8 +22,9 @@ import vcore
 from tests.helpers import edit_json, error
 from tests.train.sets import SIZE_FLAGS, noise, open_set, skipped, write_clip, write_folder
 from vcore.errors import VcoreError
+from vcore_train.data import checksums
 from vcore_train.locks import locked
-from vcore_train.prepare import encoding, run
+from vcore_train.prepare import encoding, replacing, run
 from vcore_wan.training import WanTrainable
 
 SET = Path("set")
@@ -32,7 +36,8 @@ def prepare(cli, tiny):
     """Prepares `clips` as `set`, and returns stderr. With `fails`, that must be in the error."""
 
     def call(*flags, model=None, source="clips", sizes=SIZE_FLAGS, fails=None):
-        code, _, messages = cli("prepare", source, "-m", model or tiny(), "-o", SET, *sizes, *flags)
+        usual = [word for pair in zip(sizes[::2], sizes[1::2], strict=True) if pair[0] not in flags for word in pair]
+        code, _, messages = cli("prepare", source, "-m", model or tiny(), "-o", SET, *usual, *flags)
         assert code == (1 if fails else 0), messages
         assert (fails or "") in messages
         return messages
@@ -46,7 +51,11 @@ def pixels_of(frames):
 
 
 def state(folder=SET):
-    return {file.name: (file.stat().st_mtime_ns, file.read_bytes()) for file in folder.iterdir()}
+    return {file.name: (file.stat().st_mtime_ns, file.read_bytes()) for file in folder.iterdir() if file.is_file()}
+
+
+def rows():
+    return [row for shard in sorted(SET.glob("*.parquet")) for row in pq.read_table(shard).to_pylist()]
 
 
 def forked(work):
@@ -63,7 +72,7 @@ def test_wan_rows_equal_diffusers(prepare, tiny, variant):
     from diffusers import DiffusionPipeline
 
     width = 32 if variant == "ti2v" else 48
-    prepare("--width", width, *["--i2v"] * (variant == "ti2v"), model=tiny(variant))
+    prepare("--width", width, *(["--i2v"] if variant == "ti2v" else []), model=tiny(variant))
     row = open_set(tiny(variant), SET).row(1)
     frames = noise(seed=1)[:, :, 24 - width // 2 : 24 + width // 2]
     pipe, pixels = DiffusionPipeline.from_pretrained(tiny(variant)), pixels_of(frames)
@@ -194,10 +203,10 @@ def test_a_killed_run_resumes(prepare, tiny, monkeypatch):
     fatal.clear()
     assert "resuming after 2 of 5" in prepare()
     assert (len(calls), list(skipped(SET)), list(SET.glob(".*"))) == (3, ["1.mkv"], [])
-    resumed = open_set(tiny(), SET).fingerprint
+    resumed = rows()
     monkeypatch.setattr(run, "CLIPS_A_SHARD", 16)
     prepare("--overwrite")
-    assert (open_set(tiny(), SET).fingerprint, len(list(SET.glob("*.parquet")))) == (resumed, 1)
+    assert (rows(), len(list(SET.glob("*.parquet")))) == (resumed, 1)
 
 
 @forks
@@ -286,8 +295,8 @@ def test_damage_to_a_set_is_found_and_mended(prepare, tiny, monkeypatch):
     second.write_bytes(whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :])
     with pytest.raises(VcoreError, match=r"00001\.parquet is damaged"):
         open_set(tiny(), SET).row(1)
-    edit_json(SET / "vcore-set.json", version=2)
-    with pytest.raises(VcoreError, match="version 2"):
+    edit_json(SET / "vcore-set.json", version=3)
+    with pytest.raises(VcoreError, match="version 3"):
         open_set(tiny(), SET)
 
 
@@ -297,3 +306,178 @@ def test_help_imports_nothing_heavy():
         "--num-frames"
         in subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout.decode()
     )
+
+
+def test_segments_omissions_and_truncation_reach_the_set(prepare, tiny):
+    write_clip(Path("clips/long.mkv"), np.concatenate([noise(16, seed=7), noise(seed=1), noise(seed=8)]))
+    whole = write_clip(Path("clips/cut.mkv"), noise(14)).read_bytes()
+    Path("clips/cut.mkv").write_bytes(whole[: len(whole) // 2])
+    table = "video,caption,start,end\n1.mkv,a,,\nlong.mkv,a,1,1.35\nlong.mkv,a,9,\ncut.mkv,a,,"
+    Path("clips/metadata.csv").write_text(table)
+    messages = prepare("--num-frames", 9)
+    assert [row["id"] for row in rows()] == ["1.mkv", "long.mkv@1-1.35s", "cut.mkv"]
+    assert rows()[0]["vae_latent_bytes"] == rows()[1]["vae_latent_bytes"]
+    assert skipped(SET).keys() == {"0.mkv", "long.mkv@9-s", "the rest of cut.mkv"}
+    assert "0.mkv: not named in metadata.csv" in messages
+    assert "the rest of cut.mkv: it is truncated" in messages
+    Path("clips/metadata.csv").write_text(table.replace("1.35", "1.4"))
+    prepare("--num-frames", 9, fails="the files or captions")
+
+
+def test_a_set_does_not_say_where_its_sources_and_model_lay(prepare, tiny, tmp_path):
+    clips = Path("clips").absolute()
+    (clips / "bad.mp4").write_text("no video")
+    (clips / "bad.txt").write_bytes(b"caf\xe9")
+    names = clips / "0.mkv", clips / "bad.mp4", tmp_path / "gone.mp4", "C:\\Users\\someone\\a.mp4"
+    Path("list.csv").write_text("video,caption\n" + "".join(f"{name},a ball\n" for name in names))
+    for source in (Path("list.csv").absolute(), clips):
+        prepare("--overwrite", source=source)
+        stored = repr([state(), rows()])
+        assert not [word for word in (str(tmp_path.parent), str(tiny().parent), "someone") if word in stored]
+    assert json.loads((SET / "vcore-set.json").read_text())["model"] == tiny().name
+
+
+def test_one_changed_byte_of_a_source_or_a_tokenizer_is_seen(prepare, checkpoint):
+    prepare(model=checkpoint)
+    clip = Path("clips/0.mkv")
+    whole, times = clip.read_bytes(), clip.stat()
+    clip.write_bytes(whole[:6000] + bytes([whole[6000] ^ 1]) + whole[6001:])
+    os.utime(clip, ns=(times.st_atime_ns, times.st_mtime_ns))
+    prepare(model=checkpoint, fails="the files or captions")
+    clip.write_bytes(whole)
+    edit_json(checkpoint / "tokenizer/tokenizer_config.json", add_prefix_space=False)
+    prepare(model=checkpoint, fails="the tokenizers' or image processor's files")
+
+
+def change_weights(folder, how):
+    for file in folder.glob("*.safetensors"):
+        save_file({name: how(name, x.clone()) for name, x in load_file(file).items()}, file)
+
+
+def nudge(name, x, by):
+    """Moves one weight of the table of tokens."""
+    if name == "shared.weight":
+        x[0, 1] += by * x[0, 1].abs() + by
+    return x
+
+
+@pytest.mark.parametrize(
+    ("prepared", "used", "by"),
+    [
+        (torch.float32, torch.float32, 1e-5),
+        (torch.float32, torch.bfloat16, 0.02),
+        (torch.bfloat16, torch.float32, 0.02),
+        (torch.bfloat16, torch.bfloat16, 0.02),
+        (torch.bfloat16, torch.float16, 10),
+    ],
+)
+def test_one_changed_weight_is_seen_and_rounding_is_not(prepare, checkpoint, tmp_path, prepared, used, by):
+    copy = shutil.copytree(checkpoint, tmp_path / "copy")
+    change_weights(checkpoint / "text_encoder", lambda _, x: x.to(prepared))
+    change_weights(copy / "text_encoder", lambda _, x: x.to(used))
+    prepare(model=checkpoint)
+    assert len(open_set(copy, SET)) == 2
+    change_weights(copy / "text_encoder", lambda name, x: nudge(name, x, by))
+    with pytest.raises(VcoreError, match=r"text encoder \S+ had other weights"):
+        open_set(copy, SET)
+    prepare(model=copy, fails="had other weights")
+
+
+def test_other_shards_are_the_same_encoder_and_are_summarised_once(prepare, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("VCORE_CACHE_DIR", str(tmp_path / "cache"))
+    prepare()
+    folder = checkpoint / "text_encoder"
+    tensors = {name: x.clone() for file in folder.glob("*.safetensors") for name, x in load_file(file).items()}
+    for file in folder.glob("*.safetensors*"):
+        file.unlink()
+    places = {name: f"{number % 3}.safetensors" for number, name in enumerate(tensors)}
+    for file in set(places.values()):
+        save_file({name: x for name, x in tensors.items() if places[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert len(open_set(checkpoint, SET)) == 2
+    monkeypatch.delattr(checksums, "read_tensor")
+    assert len(open_set(checkpoint, SET)) == 2
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Gives each clip a shard, and calls a function before the second clip from now is encoded."""
+    monkeypatch.setattr(run, "CLIPS_A_SHARD", 1)
+    encode, waiting = WanTrainable.encode_video, []
+
+    def encode_after(*arguments):
+        if waiting:
+            waiting.pop()()
+        return encode(*arguments)
+
+    monkeypatch.setattr(WanTrainable, "encode_video", encode_after)
+    return lambda event: waiting.extend([event, lambda: None])
+
+
+def fail():
+    raise VcoreError("the device failed")
+
+
+def test_overwrite_keeps_the_old_set_until_the_new_is_whole(prepare, tiny, interrupt):
+    write_folder(Path("three"), 3)
+    prepare(source="three")
+    (SET / "shard-00009.parquet").write_text("mine")
+    before = state()
+    prepare("--overwrite", "--num-frames", 33, fails="so the set in set stays")
+    interrupt(fail)
+    prepare("--overwrite", fails="the device failed")
+    assert (state(), len(open_set(tiny(), SET))) == (before, 3)
+    assert "resuming after 1 of 2" in prepare("--overwrite")
+    assert len(open_set(tiny(), SET)) == 2
+    assert sorted(file.stem[-1] for file in SET.glob("shard-*")) == ["0", "1", "9"]
+    assert not list(SET.glob(".*"))
+    (SET / "shard-00009.parquet").rename(SET / "shard-00002.parquet")
+    prepare("--overwrite", source="three", fails="shard-00002.parquet, which its set did not write")
+    assert (SET / "shard-00002.parquet").read_text() == "mine"
+
+
+def test_a_replacement_that_was_stopped_while_moving_is_completed(prepare, tiny, interrupt, monkeypatch):
+    prepare()
+    write_folder(Path("clips"), 3)
+    with monkeypatch.context() as patch:
+        patch.setattr(run, "put_in_place", lambda folder: None)
+        prepare("--overwrite")
+    (SET / replacing.REPLACEMENT / "shard-00000.parquet").replace(SET / "shard-00000.parquet")
+    assert "already complete" in prepare()
+    assert (len(open_set(tiny(), SET)), list(SET.glob(".*"))) == (3, [])
+
+
+@forks
+def test_a_hangup_keeps_the_finished_shards(cli, prepare, tiny, interrupt):
+    interrupt(lambda: signal.raise_signal(signal.SIGHUP))
+    handler = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup it would be ignored.
+    code, _, messages = cli("prepare", "clips", "-m", tiny(), "-o", SET, *SIZE_FLAGS)
+    signal.signal(signal.SIGHUP, handler)
+    assert (code, messages.count("\n"), list(SET.glob(".*"))) == (128 + signal.SIGHUP, 1, [])
+    assert "run the same command again" in messages
+    assert "resuming after 1 of 2" in prepare()
+
+
+@forks
+def test_a_full_disk_is_one_message_and_keeps_the_finished_shards(prepare, interrupt, monkeypatch):
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    monkeypatch.setattr(sys, "unraisablehook", (unraisable := []).append)
+    interrupt(lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1])))
+    try:
+        messages = prepare(fails=f"shard-00001.parquet: {os.strerror(errno.EFBIG)}. The finished shards are kept")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (messages.count("\n"), unraisable, list(SET.glob(".*"))) == (1, [], [])
+    assert "resuming after 1 of 2" in prepare()
+
+
+def test_a_closed_pipe_loses_no_shard(cli, prepare, tiny, interrupt, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    monkeypatch.setattr("vcore.cli.progress._SECONDS_BETWEEN_LINES", -1)
+    with io.TextIOWrapper(io.FileIO(writer, "w"), write_through=True) as pipe, monkeypatch.context() as patch:
+        interrupt(lambda: patch.setattr(sys, "stderr", pipe))
+        cli("prepare", "clips", "-m", tiny(), "-o", SET, *SIZE_FLAGS)
+    assert "already complete" in prepare()

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import os
+import unicodedata
 from contextlib import suppress
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from vcore.errors import VcoreError
 from vcore_train.prepare.layouts import list_inputs
+from vcore_train.prepare.segments import WHOLE, Segment, read_segment
 
 PAIRS = [("videos/a.1.MP4", "a fox, running"), ("videos/b.mov", "un café")]
 META = [{"path": name[7:], "cap": [text], "fps": 30, "resolution": {"width": 1, "height": 1}} for name, text in PAIRS]
@@ -67,7 +69,7 @@ def test_bad_rows_are_skips(folder):
     rows = [{"path": "gone.mp4", "cap": "x"}, {"cap": "x"}, {"path": "b.mov", "cap": []}]
     write(folder, {"videos2caption.json": json.dumps([*rows, {"path": "b.mov", "cap": "\ud800"}])})
     problems = [item.problem[:12] for item in list_inputs(folder)]
-    assert problems == ["no such file", "no file's na", "no caption (", "the caption "]
+    assert problems == ["no such file", "no file's na", "no caption (", "the caption ", "not named in"]
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
@@ -77,7 +79,7 @@ def test_choosing_the_caption_column(folder, name):
     with pytest.raises(VcoreError, match=r"more than one .*--caption-column"):
         list_inputs(folder / name)
     for column in ("text", "Long One"):
-        assert [item.caption for item in list_inputs(folder / name, caption_column=column)] == [row[column]]
+        assert list_inputs(folder / name, caption_column=column)[0].caption == row[column]
     with pytest.raises(VcoreError, match="typo"):
         list_inputs(folder / name, caption_column="typo")
 
@@ -145,3 +147,68 @@ def test_any_json_gives_inputs_or_a_message(scratch, value):
     with suppress(VcoreError):
         for item in list_inputs(write(scratch, {"any.json": json.dumps(value)}) / "any.json"):
             assert item.problem or (item.caption.encode() and item.file in (None, scratch / "a.mp4"))
+
+
+@pytest.mark.parametrize(
+    ("headings", "cells", "segment"),
+    [
+        ("start;end", "1.5;3", Segment(1.5, 3)),
+        ("Start (s);End (s)", "1,5;3 s", Segment(1.5, 3)),
+        ("start_time;end_time", "1:02.5;01:00:00,250", Segment(62.5, 3600.25)),
+        ("start;end", "2;", Segment(2)),
+        ("start;end", ";2", Segment(0, 2)),
+        ("start;end", "NaN;", WHOLE),
+        ("start;duration", "2;3", Segment(2, 5)),
+        ("fps;duration", "2;3", WHOLE),
+        ("start_ms;end_ms", "500;2500", Segment(0.5, 2.5)),
+        ("start_frame;end_frame", "8;40.0", Segment(8, 40, in_frames=True)),
+        ("start;end", "3;2", "its end must come after its start"),
+        ("start;end", "-1;2", "its start must be seconds"),
+        ("start;end", "0;soon", "its end must be seconds"),
+        ("start_frame;end_frame", "1.5;9", "a frame's number"),
+    ],
+)
+def test_a_row_may_name_a_segment(folder, headings, cells, segment):
+    item = list_inputs(write(folder, {"metadata.csv": f"video;caption;{headings}\nb.mov;x;{cells}"}))[0]
+    assert segment in item.problem if isinstance(segment, str) else (item.segment, item.problem) == (segment, None)
+
+
+@given(st.integers(0, 10**8), st.integers(1, 10**6))
+def test_a_time_reads_alike_in_seconds_and_on_a_clock(start, length):
+    def clock(ms):
+        return f"{ms // 3600000}:{ms // 60000 % 60:02}:{ms % 60000 / 1000:06.3f}"
+
+    for spelling in (clock, lambda ms: ms / 1000, lambda ms: str(ms / 1000)):
+        found = read_segment({"start": spelling(start), "end": spelling(start + length)})
+        assert (found.start, found.end) == pytest.approx((start / 1000, (start + length) / 1000), abs=1e-6)
+
+
+@given(st.dictionaries(st.sampled_from(["start", "end", "end_frame"]), st.text("019:.,-es") | st.floats() | _VALUES))
+def test_any_cells_give_a_segment_or_a_message(row):
+    with suppress(VcoreError):
+        segment = read_segment(row)
+        assert 0 <= segment.start < segment.end
+
+
+def test_clips_that_a_list_omits_are_reported(folder):
+    write(folder, {"metadata.csv": "video,caption\nb.mov,x", "more/c.mp4": "", "videos/first frame.png": ""})
+
+    def omitted(source):
+        return [(item.name, item.problem) for item in list_inputs(source)[1:]]
+
+    assert omitted(folder) == [(name, "not named in metadata.csv") for name in ("more/c.mp4", "videos/a.1.MP4")]
+    assert omitted(folder / "metadata.csv") == [("videos/a.1.MP4", "not named in metadata.csv")]
+
+
+@pytest.mark.parametrize(("stored", "written"), [("NFD", "NFC"), ("NFC", "NFD")])
+@pytest.mark.parametrize("layout", ["sidecar", "table", "lists"])
+def test_names_match_across_systems(tmp_path, layout, stored, written):
+    name, stem = unicodedata.normalize(stored, "Café が한.MP4"), unicodedata.normalize(written, "CAFÉ が한")
+    lists = {
+        "sidecar": {f"été/{stem}.txt": "x"},
+        "table": {"metadata.csv": f"video,caption\nété\\{stem}.mp4,x"},
+        "lists": {"videos.txt": f"été/{stem}.mp4", "prompts.txt": "x"},
+    }
+    [item] = list_inputs(write(tmp_path, {f"été/{name}": "", **lists[layout]}))
+    assert (item.file.samefile(tmp_path / "été" / name), item.caption, item.problem) == (True, "x", None)
+    assert unicodedata.is_normalized("NFC", item.name)

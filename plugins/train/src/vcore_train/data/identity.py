@@ -5,11 +5,12 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pydantic
 import torch
+from numpy.typing import NDArray
 
 from vcore.checkpoint import Checkpoint
 from vcore.options import Options
@@ -18,6 +19,7 @@ from vcore.runtime import Runtime
 from vcore.tensorfile import NUMBERS, StoredTensor
 from vcore.trainable import Trainable
 from vcore.weights import read_tensor
+from vcore_train.data.checksums import Summary, same_weights, summarise
 from vcore_train.encoders import checked_parts
 
 _VALUES_A_TENSOR = 3
@@ -25,18 +27,45 @@ _VALUES_A_TENSOR = 3
 _INCIDENTAL = re.compile(r"^_|decoder|dropout|token_id|initializer|version")
 
 
+def _text(array: NDArray[Any]) -> str:
+    return base64.b64encode(array.tobytes()).decode()
+
+
+def _array(text: str, dtype: str) -> NDArray[Any]:
+    return np.frombuffer(base64.b64decode(text), dtype)
+
+
 class Identity(Options):
-    """`values` holds a few weights of every tensor, as float32 in base64. A hash would not survive rounding."""
+    """Arrays are in base64. `values` holds three weights of every tensor, and is all that version 1 recorded.
+
+    `checksums` and `sketches` are the `Summary` of all the weights.
+    """
 
     parameters: int
     config: dict[str, list[float]]
     values: str = pydantic.Field(pattern=r"^([A-Za-z0-9+/]{16})*$")
+    checksums: str | None = None
+    sketches: str | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _check_summary(self) -> Self:
+        self.summary()
+        return self
+
+    def summary(self) -> Summary | None:
+        if self.checksums is None or self.sketches is None:
+            return None
+        tensors = len(_array(self.values, "<f4")) // _VALUES_A_TENSOR
+        checksums, sketches = _array(self.checksums, "<u4"), _array(self.sketches, "<f4")
+        return Summary(checksums.reshape(tensors, 3), sketches.reshape(tensors, 4))
 
     def difference(self, other: "Identity") -> str | None:
-        ours, theirs = (np.frombuffer(base64.b64decode(side.values), "<f4") for side in (self, other))
+        ours, theirs = _array(self.values, "<f4"), _array(other.values, "<f4")
         if self.parameters != other.parameters or len(ours) != len(theirs):
             return "another architecture"
         if not np.allclose(ours, theirs, rtol=2**-7, atol=2**-24, equal_nan=True):
+            return "other weights"
+        if (own := self.summary()) and (others := other.summary()) and not same_weights(own, others):
             return "other weights"
         # Libraries add settings over time, so one that only one side has is no difference.
         for name in sorted(self.config.keys() & other.config.keys()):
@@ -66,10 +95,13 @@ def _identity(part: Weights, checkpoint: Checkpoint) -> Identity:
     pieces, stored = part.pieces(checkpoint)
     tensors = [stored[piece.stored] for piece in sorted(pieces, key=lambda piece: (piece.ours, piece.our_row))]
     values, file = torch.cat(list(map(_sampled, tensors))).numpy().astype("<f4"), f"{part.folder}/config.json"
+    summary = summarise(tensors)
     return Identity(
         parameters=sum(math.prod(tensor.shape) for tensor in tensors),
         config=_numbers(checkpoint.config(file)) if checkpoint.has(file) else {},
-        values=base64.b64encode(values.tobytes()).decode(),
+        values=_text(values),
+        checksums=_text(summary.checksums),
+        sketches=_text(summary.sketches),
     )
 
 

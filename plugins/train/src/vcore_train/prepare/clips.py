@@ -2,9 +2,11 @@
 
 import itertools
 import logging
+import math
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,51 +14,51 @@ from PIL import Image
 
 from vcore.errors import VcoreError
 from vcore.files import LFS_ADVICE, LFS_POINTER
-from vcore.media.image import read_image
-from vcore.media.read import open_video, turns, upright
+from vcore.media.image import is_still, read_image
+from vcore.media.read import Frame, timed_frames
+from vcore.media.truncation import is_truncated
+from vcore_train.prepare.segments import WHOLE, Segment
 from vcore_train.prepare.sizes import Size, Sizes
-from vcore_train.prepare.sources import IMAGE_NAME
 
 log = logging.getLogger("vcore")
 
-MAX_SOURCE_PIXELS = 1 << 26
 # How early a frame may be taken, in frames. Just under a half, where 24 to 16 fps would tie and rounding would decide.
 _EARLY = 0.4
-_HDR = {16: "PQ", 18: "HLG"}
 
 Pixels = NDArray[np.uint8]
 T = TypeVar("T")
 
 
-def resample(frames: Iterable[tuple[float, float, T]], fps: float) -> Iterator[T]:
-    """What a player shows every 1/fps seconds, given each frame's time and duration.
+def _spans(frames: Iterable[tuple[float, float, T]]) -> Iterator[tuple[float, float, T]]:
+    """With each duration lasting until the next frame. The frame before a failure is not lost with it."""
+    held = None
+    try:
+        for frame in frames:
+            if held:
+                yield held[0], frame[0] - held[0], held[2]
+            held = frame
+    except VcoreError:
+        yield from [held] if held else ()
+        raise
+    yield from [held] if held else ()
+
+
+def resample(
+    frames: Iterable[tuple[float, float, T]], fps: float, start: float | None = None, end: float = math.inf
+) -> Iterator[T]:
+    """What a player shows every 1/fps seconds from `start` until `end`, given each frame's time and duration.
 
     A frame that is about to appear counts as shown, so that 29.97 fps becomes 30 without an early repeat.
     """
-    frames = iter(frames)
-    if (first := next(frames, None)) is None:
-        return
-    (time, duration, shown), start, tick = first, first[0], 0
-    for following in itertools.chain(frames, [None]):
-        gap = following[0] - time if following else duration
-        while not tick or tick / fps < time + gap - start - _EARLY * min(gap, 1 / fps):
+    tick = 0
+    for time, duration, shown in _spans(frames):
+        start = time if start is None else start
+        until = min(time + duration, end) - _EARLY * min(duration, 1 / fps)
+        while start + tick / fps < until:
             yield shown
             tick += 1
-        if following:
-            time, duration, shown = following
-
-
-def _timed(stream: Any) -> Iterator[tuple[float, float, Any]]:
-    """Raw streams have no timestamps, and joined files have some that go back. Those frames follow on evenly."""
-    usual = 1 / float(stream.guessed_rate or stream.average_rate or 25)
-    last, shift = None, 0.0
-    for frame in stream.container.decode(stream):
-        time = None if frame.pts is None else frame.time + shift
-        if time is None or (last is not None and time <= last):
-            time = 0.0 if last is None else last + usual
-            shift = shift if frame.pts is None else time - frame.time
-        last = time
-        yield time, float(frame.duration * frame.time_base) if frame.duration and frame.time_base else usual, frame
+        if time + duration >= end - _EARLY * min(duration, 1 / fps):
+            return
 
 
 def _fit(image: Image.Image, aspect: float, size: Size) -> Pixels:
@@ -69,63 +71,83 @@ def _fit(image: Image.Image, aspect: float, size: Size) -> Pixels:
     return np.asarray(image.resize(size[::-1], Image.Resampling.BICUBIC, box))
 
 
-def _frames(path: Path, sizes: Sizes) -> Generator[Pixels, None, None]:
-    with open_video(path) as stream:
-        if (codec := stream.codec_context) is None:
-            raise VcoreError("FFmpeg has no decoder for its video")
-        if codec.width * codec.height > MAX_SOURCE_PIXELS:
-            raise VcoreError(f"it is {codec.height} x {codec.width}; the limit is {MAX_SOURCE_PIXELS:,} pixels")
-        if codec.color_trc in _HDR:
-            raise VcoreError(f"it is HDR ({_HDR[codec.color_trc]}), and would look washed out. Convert it to SDR")
-        if 0 < (stream.guessed_rate or 0) < 0.9 * sizes.fps and sizes.lengths[-1] > 1:
-            log.warning(f"some videos have fewer than {sizes.fps:g} frames a second, so frames repeat (--fps)")
-        codec.thread_type = "AUTO"
-        size = previous = None
-        for frame in resample(_timed(stream), sizes.fps):
+def _resampled(frames: Iterator[Frame], fps: float, segment: Segment) -> Iterator[Frame]:
+    timed = ((frame.time, frame.duration, frame) for frame in frames)
+    if segment.in_frames:
+        end = None if segment.end == math.inf else int(segment.end)
+        return resample(itertools.islice(timed, int(segment.start), end), fps)
+    return resample(timed, fps, segment.start or None, segment.end)
+
+
+def _frames(path: Path, sizes: Sizes, segment: Segment) -> Generator[Pixels, None, None]:
+    size = previous = None
+    with closing(timed_frames(path, 0 if segment.in_frames else segment.start)) as frames:
+        for frame in _resampled(frames, sizes.fps, segment):
             if frame is not previous:
-                aspect = frame.width / frame.height * float(stream.sample_aspect_ratio or 1)
-                aspect = 1 / aspect if turns(frame)[0] % 2 else aspect
+                image = frame.image()
+                aspect = image.width / image.height * frame.pixel_aspect
                 size = size or sizes.nearest(aspect)
-                previous, pixels = frame, _fit(Image.fromarray(upright(frame)), aspect, size)
+                previous, pixels = frame, _fit(image, aspect, size)
+            elif 1 / frame.duration < 0.9 * sizes.fps:
+                log.warning(f"some videos have fewer than {sizes.fps:g} frames a second, so frames repeat (--fps)")
             yield pixels
+    if previous is None and segment.start:
+        raise VcoreError("the video ends before this start. If it is cut already, remove the start and end columns")
 
 
-def _is_still(path: Path) -> bool:
+def _check_contents(path: Path) -> None:
     try:
         with path.open("rb") as file:
-            if (start := file.read(len(LFS_POINTER))) == LFS_POINTER:
-                raise VcoreError(f"it {LFS_ADVICE}")
-            if not start:
-                raise VcoreError("the file is empty")
-            if start.startswith(b"GIF8"):
-                with Image.open(file, formats=["GIF"]) as image:
-                    return not getattr(image, "is_animated", False)
-    except (OSError, IndexError, Image.DecompressionBombError) as error:
-        raise VcoreError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    return bool(IMAGE_NAME.search(path.name))
+            start = file.read(len(LFS_POINTER))
+    except OSError as error:
+        raise VcoreError(f"cannot read {path}: {error.strerror}") from None
+    if start == LFS_POINTER:
+        raise VcoreError(f"it {LFS_ADVICE}")
+    if not start:
+        raise VcoreError("the file is empty")
 
 
-def read_clips(path: Path, sizes: Sizes) -> Iterator[Pixels]:
-    """Uint8 [frames, height, width, 3] clips from a file's start, decoding no more than they need.
+def _still(path: Path, sizes: Sizes, segment: Segment) -> Pixels:
+    if not sizes.stills:
+        raise VcoreError("it is a still image, and this set needs videos")
+    if segment.start:
+        raise VcoreError("it is a still image, so its start must be blank or 0")
+    image = read_image(path)
+    aspect = image.width / image.height
+    return np.stack([_fit(image, aspect, sizes.nearest(aspect))])
+
+
+def _take(frames: Iterator[Pixels], count: int) -> tuple[list[Pixels], VcoreError | None]:
+    """Up to `count` frames, and the damage that ended them early."""
+    taken = []
+    try:
+        for frame in itertools.islice(frames, count):
+            taken.append(frame)
+    except VcoreError as damage:
+        return taken, damage
+    return taken, None
+
+
+def read_clips(path: Path, sizes: Sizes, segment: Segment = WHOLE) -> Iterator[Pixels]:
+    """Uint8 [frames, height, width, 3] clips from a segment's start, decoding no more than they need.
 
     Only the first may be short. An error is the reason why the file, or the rest of it, cannot be used.
     """
-    if _is_still(path):
-        if not sizes.stills:
-            raise VcoreError("it is a still image, and this set needs videos")
-        image = read_image(path)
-        aspect = image.width / image.height
-        yield np.stack([_fit(image, aspect, sizes.nearest(aspect))])
+    _check_contents(path)
+    if is_still(path):
+        yield _still(path, sizes, segment)
         return
-    frames = _frames(path, sizes)
-    try:
+    least, most = sizes.lengths[0], sizes.lengths[-1]
+    with closing(_frames(path, sizes, segment)) as frames:
         for number in range(sizes.clips):
-            clip = list(itertools.islice(frames, sizes.lengths[-1]))
-            if number and len(clip) < sizes.lengths[-1]:
-                return
-            if len(clip) < sizes.lengths[0]:
-                count, least = len(clip), sizes.lengths[0]
-                raise VcoreError(f"too short: {count} frames at {sizes.fps:g} fps, under {least} (--min-frames)")
-            yield np.stack(clip[: max(length for length in sizes.lengths if length <= len(clip))])
-    finally:
-        frames.close()
+            clip, damage = _take(frames, most)
+            if len(clip) >= (most if number else least):
+                yield np.stack(clip[: max(length for length in sizes.lengths if length <= len(clip))])
+            elif not number and not damage:
+                raise VcoreError(f"too short: {len(clip)} frames at {sizes.fps:g} fps, under {least} (--min-frames)")
+            if damage:
+                raise damage
+            if len(clip) < most:
+                break
+    if is_truncated(path):
+        log.warning(f"{path} is truncated, but only after the part that is used")

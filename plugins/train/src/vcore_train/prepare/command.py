@@ -49,7 +49,9 @@ def prepare(
     dtype: Flags.Dtype = None,
     num_gpus: Flags.NumGpus = None,
     model_option: Annotated[list[str] | None, flag(metavar="NAME=VALUE", help="Such as vae_dtype=float32.")] = None,
-    overwrite: Annotated[bool, flag("--overwrite", help="Replace the set that is in the output folder.")] = False,
+    overwrite: Annotated[
+        bool, flag("--overwrite", help="Replace the folder's set, once the new one is whole.")
+    ] = False,
 ) -> None:
     """Encode clips and their captions, prompts alone, or a teacher's trajectories, as a training set.
 

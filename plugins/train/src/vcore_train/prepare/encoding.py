@@ -56,7 +56,7 @@ def _decoded(inputs: Sequence[Input], sizes: Sizes | None) -> Generator[Pixels |
     for item in inputs:
         try:
             if item.file and sizes:
-                yield from read_clips(item.file, sizes)
+                yield from read_clips(item.file, sizes, item.segment)
         except VcoreError as error:
             yield str(error).replace(f" {item.file}", " it").replace(str(item.file), "it", 1)
         yield None
@@ -83,13 +83,13 @@ class Encoder:
         text = None
         if not self.sizes:
             text = self.trainable.encode_text(item.caption, self.encoders)
-            self._add(writer, "prompt", {"id": item.name, "caption": item.caption}, text)
+            self._add(writer, "prompt", {"id": item.id, "caption": item.caption}, text)
         number = 0
         while (clip := next(decoded)) is not None:
-            name, number = f"{item.name}#{number + 1}" if number else item.name, number + 1
             if isinstance(clip, str):
-                writer.notes.skips.append((name, clip))
+                writer.notes.skips.append((f"the rest of {item.id}" if number else item.id, clip))
                 continue
+            name, number = f"{item.id}#{number + 1}" if number else item.id, number + 1
             assert self.sizes
             text = text or self.trainable.encode_text(item.caption, self.encoders)
             pixels = torch.from_numpy(clip).to(self.encoders.runtime.device).movedim(-1, 0).float()
@@ -113,7 +113,7 @@ class Encoder:
     def _add_trajectories(self, writer: ShardWriter, items: Sequence[Input], first: int, teacher: Teacher) -> None:
         request, seeds = teacher.request, range(teacher.request.seed + first, teacher.request.seed + first + len(items))
         for item, seed, row in zip(items, seeds, teacher.rows([item.caption for item in items], seeds), strict=True):
-            labels = {"id": item.name, "caption": item.caption, "seed": seed}
+            labels = {"id": item.id, "caption": item.caption, "seed": seed}
             self._add(writer, f"{request.num_frames}x{request.height}x{request.width}", labels, row)
 
     def write(

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,14 +15,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from torch import Tensor
 
-from vcore.errors import VcoreError
+from vcore.errors import VcoreError, listing
 from vcore.files import atomic_write
 from vcore_train.data.columns import to_cells
 from vcore_train.data.manifest import MANIFEST, SHARD_KEY, Manifest, shard_name
 from vcore_train.data.shards import footer, open_parquet
 
 SKIPPED = "skipped.jsonl"
-_SHARD, _PARTIAL = re.compile(r"shard-[0-9]{5}\.parquet"), re.compile(r"\.vcore-[0-9a-f]{12}\.partial")
+_SHARD, _PARTIAL = re.compile(r"shard-([0-9]{5})\.parquet"), re.compile(r"\.vcore-[0-9a-f]{12}\.partial")
 _TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bytes: pa.large_binary(), list: pa.list_(pa.int64())}
 
 
@@ -43,11 +44,52 @@ def holds_set(folder: Path) -> bool:
     return False
 
 
-def clear(folder: Path, everything: bool) -> None:
-    """Removes what a killed run was writing, and with `everything` the shards too. Other files stay."""
-    for entry in folder.iterdir():
-        if _PARTIAL.fullmatch(entry.name) or (everything and (_SHARD.fullmatch(entry.name) or entry.name == SKIPPED)):
+def remove_partials(folder: Path) -> None:
+    """What a killed run was writing."""
+    for entry in folder.glob(".vcore-*"):
+        if _PARTIAL.fullmatch(entry.name):
             entry.unlink()
+
+
+def _manifest(folder: Path) -> Manifest | None:
+    with suppress(VcoreError):
+        return Manifest.read(folder)
+    return None
+
+
+def _stamp(shard: Path) -> str | None:
+    with suppress(VcoreError), open_parquet(shard) as file:
+        return footer(file).get("stamp")
+    return None
+
+
+def own_shards(folder: Path) -> dict[int, Path]:
+    """The files that the folder's set counts or stamped, by number. A user's file may have such a name too."""
+    manifest = _manifest(folder)
+    counted, stamp = (len(manifest.shards or ()), manifest.stamp) if manifest else (0, None)
+
+    def is_own(number: int, shard: Path) -> bool:
+        if number < counted:
+            return True
+        found = _stamp(shard)
+        return found == stamp if stamp else found is not None
+
+    named = {int(match[1]): file for file in folder.glob("shard-*") if (match := _SHARD.fullmatch(file.name))}
+    return {number: shard for number, shard in named.items() if is_own(number, shard)}
+
+
+def check_free(folder: Path, numbers: Iterable[int]) -> None:
+    """Refuses to write these shards over files that are not the set's."""
+    own = own_shards(folder)
+    if taken := [shard_name(n) for n in numbers if n not in own and os.path.lexists(folder / shard_name(n))]:
+        raise VcoreError(f"{folder} holds {listing(taken)}, which its set did not write. Move that elsewhere")
+
+
+def holds_rows(folder: Path) -> bool:
+    """Whether replacing the folder's set could lose any work."""
+    if (manifest := _manifest(folder)) is None:
+        return True
+    return bool(own_shards(folder)) if manifest.shards is None else any(manifest.shards)
 
 
 def read_notes(folder: Path, number: int, stamp: str) -> Notes | None:
@@ -91,8 +133,11 @@ def writing_shard(folder: Path, number: int, stamp: str) -> Iterator[ShardWriter
         writer = ShardWriter(file)
         try:
             yield writer
-        finally:
-            writer.close(stamp=stamp, number=number)
+        except BaseException:
+            with suppress(OSError):  # Pyarrow would close it later, and print the failure.
+                writer.close()
+            raise
+        writer.close(stamp=stamp, number=number)
 
 
 def finish(folder: Path, plan: Manifest, notes: Sequence[Notes], skips: Sequence[tuple[str, str]]) -> Manifest:

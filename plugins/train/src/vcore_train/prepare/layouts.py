@@ -12,8 +12,9 @@ from vcore.errors import VcoreError, listing
 from vcore.files import read_text
 from vcore_train.data.manifest import MANIFEST
 from vcore_train.data.shards import natural
-from vcore_train.prepare.sources import Input, checked, is_media, sidecars
-from vcore_train.prepare.tables import locate, read_table
+from vcore_train.prepare.names import Locator, composed, folded
+from vcore_train.prepare.sources import IMAGE_NAME, Input, checked, is_media, sidecars
+from vcore_train.prepare.tables import read_table
 
 MAX_INPUTS = 1_000_000
 _TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
@@ -29,7 +30,8 @@ def _entries(folder: Path) -> list[Path]:
         names = [entry.name for entry in folder.iterdir()]
     except OSError as error:
         raise VcoreError(f"cannot read {folder}: {error.strerror}") from None
-    return [folder / name for name in sorted(names, key=natural) if name[0] != "." and name.lower() not in _CLUTTER]
+    names.sort(key=lambda name: (natural(composed(name)), name))
+    return [folder / name for name in names if name[0] != "." and name.lower() not in _CLUTTER]
 
 
 def _named(files: Sequence[Path], names: Sequence[str]) -> list[Path]:
@@ -66,18 +68,47 @@ def _paired(path: Path) -> Iterator[Input]:
         raise VcoreError(
             f"{path} has {len(names)} files and {found[0].name} has {len(captions)} captions. They are paired by line"
         )
+    locator = Locator([path.parent, path.parent / "videos"])
     for number, (name, caption) in enumerate(zip(names, captions, strict=True), 1):
         if name := name.strip('"'):
-            yield Input(name.replace("\\", "/"), caption, locate(name, [path.parent, path.parent / "videos"]))
+            yield Input(locator.label(name), caption, locator.file(name))
         elif caption:
             yield Input(f"{path.name}, line {number}", problem="a caption without a file")
 
 
-class _Walk:
-    def __init__(self, caption_column: str | None) -> None:
-        self.caption_column, self.read_a_table = caption_column, False
+def _media_under(folder: Path, above: Sequence[Path] = ()) -> Iterator[Path]:
+    above = (*above, folder.resolve())
+    for entry in _entries(folder) if os.access(folder, os.R_OK | os.X_OK) else ():
+        if entry.is_dir():
+            yield from () if entry.resolve() in above else _media_under(entry, above)
+        elif is_media(entry.name):
+            yield entry
 
-    def file(self, path: Path) -> Iterator[Input]:
+
+def _unlisted(path: Path, listed: Sequence[Input], whole_folder: bool) -> Iterator[Input]:
+    """The clips that a list leaves out: those under its folder, or only those beside the clips that it names."""
+    files = set(filter(os.path.isfile, (item.file for item in listed if item.file)))
+    folders = sorted({file.parent for file in files})
+    beside_listed = (entry for folder in folders for entry in _entries(folder) if is_media(entry.name))
+    named, locator = {file.resolve() for file in files}, Locator([path.parent])
+    # Images beside a list of videos are their first frames or previews.
+    images_count = any(IMAGE_NAME.search(file.name) for file in files)
+    for file in filter(os.path.isfile, _media_under(path.parent) if whole_folder else beside_listed):
+        if (images_count or not IMAGE_NAME.search(file.name)) and file.resolve() not in named:
+            yield Input(locator.label(str(file.absolute())), problem=f"not named in {path.name}")
+
+
+class _Walk:
+    def __init__(self, caption_column: str | None, text_only: bool) -> None:
+        self.caption_column, self.text_only, self.read_a_table = caption_column, text_only, False
+
+    def file(self, path: Path, whole_folder: bool = False) -> Iterator[Input]:
+        """What a file names, and then the clips that it leaves out."""
+        yield from (listed := list(itertools.islice(self._listed(path), MAX_INPUTS + 1)))
+        if not self.text_only and not is_media(path.name):
+            yield from _unlisted(path, listed, whole_folder)
+
+    def _listed(self, path: Path) -> Iterator[Input]:
         name, suffix = path.name.lower(), path.suffix.lower()
         if suffix in _TABLE_SUFFIXES:
             self.read_a_table = True
@@ -85,8 +116,8 @@ class _Walk:
         if name in (*_VIDEO_LISTS, *_IMAGE_LISTS):
             return _paired(path)
         if is_media(name):
-            near = [file for file in _entries(path.parent) if file.name.lower().startswith(path.stem.lower())]
-            return (item for item in sidecars(near) if item.name == path.name)
+            near = [file for file in _entries(path.parent) if folded(file.name).startswith(folded(path.stem))]
+            return (item for item in sidecars(near) if composed(item.name) == composed(path.name))
         if suffix not in (".txt", ""):
             raise VcoreError(f"{path} is not a video, an image, or a list in .txt, {', '.join(_TABLE_SUFFIXES)}")
         lines = [line.strip() for line in read_text(path).split("\n") if line.strip()]
@@ -107,7 +138,7 @@ class _Walk:
             names = listing(file.name for file in lists)
             raise VcoreError(f"{path} has several lists ({names}). Name the one to use in place of the folder")
         if lists:
-            for item in self.file(lists[0]):
+            for item in self.file(lists[0], whole_folder=True):
                 if not item.file and not item.problem:
                     raise VcoreError(f"{lists[0]} needs a column named file_name. For prompts alone, name the file")
                 yield item
@@ -127,7 +158,7 @@ def list_inputs(
         raise VcoreError(f"{source} does not exist")
     if not source.is_dir() and not source.is_file():
         raise VcoreError(f"{source} is neither a folder nor a regular file")
-    walk = _Walk(caption_column)
+    walk = _Walk(caption_column, text_only)
     found = itertools.islice(walk.folder(source) if source.is_dir() else walk.file(source), MAX_INPUTS + 1)
     if len(inputs := [checked(item, caption, text_only) for item in found]) > MAX_INPUTS:
         raise VcoreError(f"{source} has more than {MAX_INPUTS:,} inputs, the limit for a set. Training takes several")

@@ -1,56 +1,36 @@
 """Plans a set, writes the shards that it lacks, and reports."""
 
-import hashlib
 import itertools
 import json
-import os
-import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from vcore import Pipeline
-from vcore.commands import counting, say, show
-from vcore.errors import OutOfMemory, VcoreError, listing
+from vcore.commands import counting, say
+from vcore.errors import OutOfMemory, VcoreError
 from vcore.files import user_path
 from vcore.parallel.groups import Group
-from vcore.trainable import Trainable
-from vcore_train.data.identity import differences, identities
+from vcore_train.data.identity import identities
 from vcore_train.data.manifest import Manifest
-from vcore_train.encoders import load_encoders
+from vcore_train.encoders import checked_parts, load_encoders
 from vcore_train.locks import locked
 from vcore_train.prepare import trajectories
+from vcore_train.prepare.digests import sources_digest, tokenizers_digest
 from vcore_train.prepare.encoding import Encoder
-from vcore_train.prepare.folder import SKIPPED, Notes, clear, finish, holds_set, read_notes
+from vcore_train.prepare.folder import SKIPPED, finish, read_notes
 from vcore_train.prepare.layouts import list_inputs
+from vcore_train.prepare.replacing import put_in_place
+from vcore_train.prepare.report import report, summary
+from vcore_train.prepare.resuming import Work, find_work
 from vcore_train.prepare.sizes import Sizes
-from vcore_train.prepare.sources import Input
 
 # A kill loses at most one shard's work, so shards are small until there would be too many files.
 CLIPS_A_SHARD, PROMPTS_A_SHARD, TRAJECTORIES_A_SHARD, MAX_SHARDS = 16, 128, 4, 4096
 _SIZE, _FOR_CLIPS = ("height", "width", "num_frames"), ("buckets", "min_frames", "fps", "clips")
-_SHOWN = {"lengths": "the choice of frame counts (--num-frames, --min-frames)", "buckets": "the choice of sizes"}
-
-Skips = Sequence[tuple[str, str]]
-
-
-def _digest(inputs: Sequence[Input]) -> str:
-    """By samples of the files and not by their times, so that a copy of the sources resumes."""
-    digest = hashlib.sha256()
-    for item in inputs:
-        digest.update(ascii((item.name, item.caption)).encode())
-        if item.file:
-            with suppress(OSError), item.file.open("rb") as file:
-                digest.update(str(size := file.seek(0, os.SEEK_END)).encode())
-                for start in (0, size // 2, max(size - 4096, 0)):
-                    file.seek(start)
-                    digest.update(file.read(4096))
-    return digest.hexdigest()
 
 
 def _pipeline(given: Mapping[str, Any]) -> Pipeline:
@@ -78,60 +58,41 @@ def _task(pipe: Pipeline, given: Mapping[str, Any], with_clips: bool) -> str:
         if given["trajectories"]
         else (_SIZE + _FOR_CLIPS, "prompts alone have no frames")
     )
-    if flags := [flag for flag in unused if given[flag] is not None] + ["i2v"] * given["i2v"]:
+    if flags := [flag for flag in unused if given[flag] is not None] or (["i2v"] if given["i2v"] else []):
         raise VcoreError(f"{why}, so leave out --{flags[0].replace('_', '-')}")
     return "trajectories" if given["trajectories"] else "text"
 
 
-def _resumed(folder: Path, plan: Manifest, trainable: Trainable) -> Manifest | None:
-    """The manifest in the folder, if it is of this same work. None if that run made no row."""
-    found = Manifest.read(folder)
-    if found.shards is not None and not any(found.shards):
-        return None
-    before, now = found.settings, plan.settings
-    changes = [
-        *differences(found.encoders, plan.encoders, trainable),
-        *(f"{_SHOWN.get(name, name)} was {before.get(name)!s:.80}" for name in now if before.get(name) != now[name]),
-        *(["the files or captions were not the same"] if found.sources != plan.sources else []),
-    ]
-    if changes:
-        raise VcoreError(
-            f"{folder} holds a set that was made otherwise: {'; '.join(changes)}. "
-            "Choose another folder, or pass --overwrite to start afresh"
-        )
-    return found
+def _inputs_a_shard(sizes: Sizes | None, teacher: trajectories.Teacher | None, inputs: int) -> int:
+    if teacher:
+        usual = max(teacher.batch, TRAJECTORIES_A_SHARD)
+    else:
+        usual = CLIPS_A_SHARD // sizes.clips if sizes else PROMPTS_A_SHARD
+    return max(usual, -(-inputs // MAX_SHARDS))
 
 
-def _summary(skips: Skips) -> str:
-    """A line for each kind of reason, with its first example."""
-    kinds = [re.sub(r"\d+", "", reason) for _, reason in skips]
-    first, counts = dict(zip(reversed(kinds), reversed(skips), strict=True)), Counter(kinds).most_common()
-    lines = [f"{first[kind][0]}{f' and {n - 1:,} more' * (n > 1)}: {first[kind][1]}" for kind, n in counts[:8]]
-    return "".join(f"\n  {line}" for line in lines) + "\n  and others" * (len(counts) > 8)
-
-
-def _report(source: Path, folder: Path, manifest: Manifest, skips: Skips) -> None:
-    if not (rows := sum(manifest.sizes.values())):
-        raise VcoreError(f"nothing in {source} could be used. {folder / SKIPPED} has every reason{_summary(skips)}")
-    if skips:
-        say(f"skipped {len(skips):,}, listed in {folder / SKIPPED}{_summary(skips)}")
-    sizes = listing(f"{count:,} of {size}" for size, count in manifest.sizes.items())
-    say(f"{rows:,} row{'s' * (rows > 1)}" + ("" if manifest.settings["task"] == "text" else f": {sizes}"))
-    show(str(folder))
-
-
-def _begin(folder: Path, manifest: Manifest, resuming: bool) -> None:
-    manifest.write(folder)
-    clear(folder, everything=not resuming)
+@contextmanager
+def _saying_what_is_kept() -> Iterator[None]:
+    advice = "The finished shards are kept, so run the same command again to resume"
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        with suppress(OSError, VcoreError):  # The terminal may be gone.
+            say(f"stopped. {advice}")
+        raise
+    except VcoreError as error:
+        if isinstance(error.__cause__, OSError):
+            raise VcoreError(f"{error}. {advice}") from error
+        raise
 
 
 def run(given: Mapping[str, Any], world: Group) -> None:
     source, folder = user_path(given["source"]), user_path(given["output"])
     text_only = given["text_only"] or given["trajectories"]
     listed = list_inputs(source, given["caption"] or "", given["caption_column"], text_only)
-    skips = [(item.name, item.problem) for item in listed if item.problem]
+    skips = [(item.id, item.problem) for item in listed if item.problem]
     if not (inputs := [item for item in listed if not item.problem]):
-        raise VcoreError(f"nothing in {source} can be used{_summary(skips)}" if skips else f"{source} holds no inputs")
+        raise VcoreError(f"nothing in {source} can be used{summary(skips)}" if skips else f"{source} holds no inputs")
     if len({item.file is None for item in inputs}) > 1:
         raise VcoreError(f"{source} mixes clips with prompts alone. Make a set of each; training takes several")
 
@@ -145,36 +106,28 @@ def run(given: Mapping[str, Any], world: Group) -> None:
     options = pipe.model.options.model_dump(mode="json", exclude_defaults=True, exclude={"sampler"})
     settings = {"task": task, "dtype": str(runtime.dtype).removeprefix("torch."), "model_options": options}
     settings |= asdict(sizes) if sizes else {}
-    usual = (
-        max(teacher.batch, TRAJECTORIES_A_SHARD)
-        if teacher
-        else CLIPS_A_SHARD // sizes.clips
-        if sizes
-        else PROMPTS_A_SHARD
-    )
-    sources = _digest(inputs)
+    sources = sources_digest(inputs)
 
-    def plan() -> tuple[Manifest, dict[int, Notes], bool]:
-        """The set's manifest, the shards that are done, and whether the folder's files belong to it."""
-        resuming = holds_set(folder) and not given["overwrite"]
+    def plan() -> Work:
         if teacher:
             pipe.check_files()  # Its fingerprint is of the files.
+        checkpoint = pipe.checkpoint
+        files = {"tokenizers": tokenizers_digest(checked_parts(trainable, runtime, parts).values(), checkpoint)}
         manifest = Manifest(
-            model=pipe.checkpoint.hub_id or pipe.checkpoint.name,
+            model=checkpoint.describe()["model"],
             encoders=identities(trainable, runtime, parts),
-            settings=json.loads(json.dumps(settings | (teacher.settings() if teacher else {}))),
+            settings=json.loads(json.dumps(settings | files | (teacher.settings() if teacher else {}))),
             sources=sources,
-            inputs_per_shard=max(usual, -(-len(inputs) // MAX_SHARDS)),
+            inputs_per_shard=_inputs_a_shard(sizes, teacher, len(inputs)),
         )
-        if not (found := _resumed(folder, manifest, trainable) if resuming else None):
-            return manifest, {}, False
-        numbers = range(-(-len(inputs) // found.inputs_per_shard))
-        return found, {n: kept for n in numbers if (kept := read_notes(folder, n, found.stamp))}, True
+        put_in_place(folder)
+        return find_work(folder, manifest, inputs, trainable, given["overwrite"])
 
     with locked(folder) if world.first else nullcontext():
         if len({*world.collect(sources)}) > 1:
             raise VcoreError(f"the ranks do not all see the same files in {source}")
-        manifest, notes, found = world.by_first(plan)
+        work = world.by_first(plan)
+        manifest, notes = work.manifest, dict(work.done)
         step = manifest.inputs_per_shard
         shards = {start // step: inputs[start : start + step] for start in range(0, len(inputs), step)}
         missing = [number for number in shards if number not in notes]
@@ -188,18 +141,25 @@ def run(given: Mapping[str, Any], world: Group) -> None:
                 raise OutOfMemory(f"the encoders do not fit in the free memory of {runtime.device}") from None
             encoder = Encoder(trainable, encoders, sizes, task == "i2v", teacher)
             manifest = manifest.model_copy(update={"shards": None})
-            world.by_first(lambda: _begin(folder, manifest, found))
+            world.by_first(work.begin)
             own = {number: shards[number] for number in missing[world.rank :: world.size]}
-            with counting("prepare", len(inputs)) as report:
+            with _saying_what_is_kept(), counting("prepare", len(inputs)) as progress:
                 # The first rank takes its own pace for that of all.
                 counts = (min(count, len(inputs)) for count in itertools.count(done + world.size, world.size))
-                for written in world.collect(encoder.write(folder, manifest, own, lambda: report(next(counts)))):
+                for written in world.collect(encoder.write(work.folder, manifest, own, lambda: progress(next(counts)))):
                     notes |= written
         if not world.first:
             return
-        if world.size > 1 and not all(read_notes(folder, number, manifest.stamp) for number in missing):
+        if world.size > 1 and not all(read_notes(work.folder, number, manifest.stamp) for number in missing):
             raise VcoreError(f"{folder} must be on a file system that all the machines share")
         skips += [skip for number in shards for skip in notes[number].skips]
         if manifest.shards is None or manifest.skipped != len(skips):
-            manifest = finish(folder, manifest, [notes[number] for number in shards], skips)
-    _report(source, folder, manifest, skips)
+            with _saying_what_is_kept():
+                manifest = finish(work.folder, manifest, [notes[number] for number in shards], skips)
+        if not manifest.sizes:
+            kept = "" if work.folder == folder else f", so the set in {folder} stays"
+            reasons = f"{work.folder / SKIPPED} has every reason{summary(skips)}"
+            raise VcoreError(f"nothing in {source} could be used{kept}. {reasons}")
+        if work.folder != folder:
+            put_in_place(folder)
+    report(folder, manifest, skips)

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from vcore.errors import VcoreError
 from vcore.files import read_text
+from vcore_train.prepare.names import composed, folded
+from vcore_train.prepare.segments import WHOLE, Segment
 
 MAX_CAPTION = 100_000
-IMAGE_NAME = re.compile(r"\.(png|jpe?g|jfif|webp|avif|bmp|tiff?|ppm|heic)\Z", re.IGNORECASE)
+IMAGE_NAME = re.compile(r"\.(png|jpe?g|jfif|webp|avif|bmp|tiff?|ppm|hei[cf]|hif)\Z", re.IGNORECASE)
 _VIDEO_NAME = re.compile(
     r"\.(mp4|m4v|mov|qt|mkv|webm|avi|wmv|asf|flv|f4v|mpe?g|m2v|vob|ts|m2?ts|3g[p2]|ogv|mxf|dv|y4m|nut|ivf|h?26[45]|hevc"
-    r"|gif|apng)\Z",
+    r"|mjpe?g|gif|apng)\Z",
     re.IGNORECASE,
 )
 # Whatever else has a caption beside it is tried as a video.
@@ -28,6 +30,11 @@ class Input:
     caption: str = ""
     file: Path | None = None
     problem: str | None = None
+    segment: Segment = WHOLE
+
+    @property
+    def id(self) -> str:
+        return self.name if self.segment == WHOLE else f"{self.name}@{self.segment}"
 
 
 def is_media(name: str) -> bool:
@@ -38,18 +45,19 @@ def _sidecar(file: Path, caption: Path | None) -> Input:
     try:
         return Input(file.name, read_text(caption) if caption and caption.is_file() else "", file)
     except VcoreError as error:
-        return Input(file.name, file=file, problem=str(error))
+        return Input(file.name, file=file, problem=str(error).replace(str(caption), "its caption"))
 
 
 def sidecars(files: Iterable[Path]) -> Iterator[Input]:
     """A folder's files. `clip.mp4` has its caption in `clip.txt`, `clip.mp4.txt` or `clip.caption`, in any case."""
     files = list(files)
     texts = {file.name: file for file in files if file.suffix.lower() in (".txt", ".caption")}
-    folded = {name.lower(): file for name, file in texts.items()}
+    accented, loose = ({spelling(name): file for name, file in texts.items()} for spelling in (composed, folded))
     used = set()
     for file in files:
         names = f"{file.name}.txt", f"{file.stem}.txt", f"{file.stem}.caption"
-        caption = next(filter(None, (texts.get(name) or folded.get(name.lower()) for name in names)), None)
+        found = (texts.get(name) or accented.get(composed(name)) or loose.get(folded(name)) for name in names)
+        caption = next(filter(None, found), None)
         if is_media(file.name) or (caption and file.suffix.lower() not in _NOT_MEDIA):
             used.add(caption)
             yield _sidecar(file, caption)
@@ -72,7 +80,7 @@ def checked(item: Input, default_caption: str, text_only: bool) -> Input:
     if item.file and not text_only and not os.path.isfile(item.file):  # noqa: PTH113 (pathlib's raises for a long name)
         problem = "not a regular file" if os.path.exists(item.file) else "no such file"  # noqa: PTH110
     # A file's name need not be UTF-8, and Parquet's text must be.
-    name = item.name.encode(errors="backslashreplace").decode()
+    name = composed(item.name).encode(errors="backslashreplace").decode()
     return replace(
         item, name=name, caption=caption, file=None if text_only else item.file, problem=item.problem or problem
     )

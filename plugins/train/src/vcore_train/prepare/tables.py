@@ -1,13 +1,14 @@
 """Reads the tables that pair files with captions, in CSV, JSON or JSON Lines, and files of prompts alone."""
 
-import os
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from vcore.commands import beside, read_records, setting_name
+from vcore.commands import read_records, setting_name
 from vcore.errors import VcoreError, listing
+from vcore_train.prepare.names import Locator, composed
+from vcore_train.prepare.segments import read_segment
 from vcore_train.prepare.sources import Input, is_media
 
 # By preference. A video outranks the image that some tables name beside it.
@@ -16,17 +17,11 @@ _CAPTIONS = ("prompt", "cap", "captions", "description")
 _ADVICE = "--caption-column names the column of captions"
 
 
-def locate(name: str, folders: Sequence[Path]) -> Path:
-    """The file in the first of the folders that has it."""
-    files = [beside(folder, name) for folder in folders] if "\0" not in name else [folders[0] / ascii(name)]
-    return next(filter(os.path.lexists, files), files[0])
-
-
 def _caption(value: Any, name: str) -> str:
     if isinstance(value, list):
         # FastVideo draws one at random. The name decides here, so that a resumed run draws alike.
         texts = [text for text in value if isinstance(text, str) and text.strip()]
-        return texts[zlib.crc32(ascii(name).encode()) % len(texts)] if texts else ""
+        return texts[zlib.crc32(ascii(composed(name)).encode()) % len(texts)] if texts else ""
     return value if isinstance(value, str) else ""
 
 
@@ -70,12 +65,21 @@ def _file_column(rows: Sequence[dict[str, Any]]) -> str | None:
     return next((key for key in (*_FILES, *named) if key in named), next((k for k in _FILES if k in present), None))
 
 
+def _clip(row: dict[str, Any], name: str, locator: Locator) -> Input:
+    label, file = locator.label(name), locator.file(name)
+    try:
+        return Input(label, _caption(row.get("prompt"), label), file, segment=read_segment(row))
+    except VcoreError as error:
+        return Input(label, file=file, problem=str(error))
+
+
 def read_table(path: Path, caption_column: str | None, folders: Sequence[Path] = ()) -> Iterator[Input]:
-    """Files are looked for in `folders`, then beside the table, then in `videos` there. Other columns are not used."""
+    """Files are looked for in `folders`, then beside the table, then in `videos` there."""
     rows = list(_rows(path, caption_column))
     column = _file_column([row for _, row in rows])
     if rows and not any("prompt" in row for _, row in rows) and (caption_column or not column):
         raise VcoreError(f"{path} has no captions under {caption_column or 'caption, text or prompt'}. {_ADVICE}")
+    locator = Locator([*folders, path.parent, path.parent / "videos"])
     for place, row in rows:
         name, where = row.get(column or ""), f"{path.name}, {place}"
         if not column:
@@ -83,5 +87,4 @@ def read_table(path: Path, caption_column: str | None, folders: Sequence[Path] =
         elif not isinstance(name, str) or not (name := name.strip()):
             yield Input(where, problem=f"no file's name under {column}")
         else:
-            file = locate(name, [*folders, path.parent, path.parent / "videos"])
-            yield Input(name.replace("\\", "/"), _caption(row.get("prompt"), name.replace("\\", "/")), file)
+            yield _clip(row, name, locator)
