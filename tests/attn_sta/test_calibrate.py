@@ -16,7 +16,8 @@ from vcore_attn_sta.search import Losses, Search
 from vcore_attn_sta.strategy import Strategy
 from vcore_attn_sta.tuning import largest_windows, tune
 
-SIZE = ["--height", 80, "--width", 112, "--num-frames", 9, "--steps", 3, "--device", "cpu"]
+LENGTH = ["--num-frames", 9, "--steps", 3, "--device", "cpu"]
+SIZE = ["--height", 80, "--width", 112, *LENGTH]
 
 
 @pytest.fixture
@@ -81,18 +82,9 @@ def test_the_command_writes_a_strategy_that_runs_and_resumes_its_search(calibrat
     first, second = sorted(Path("sta-search").iterdir())
     assert np.isfinite(Losses.read(first).dense).all()
 
-    run = [
-        "run",
-        "a",
-        "-m",
-        tiny("t2v-experts"),
-        *SIZE,
-        "--attention",
-        "sta",
-        "--set",
-        "attention.strategy=strategy.json",
-    ]
-    assert "sta attention on sparse PyTorch" in cli(*run)[1]
+    sta = ["--attention", "sta", "--set", "attention.strategy=strategy.json"]
+    run = ["run", "a", "-m", tiny("t2v-experts"), *LENGTH, *sta]
+    assert "sta attention on sparse PyTorch" in cli(*run, "--height", 80, "--width", 112)[1]
     assert "is for 3 x 5 x 7 tokens, not 3 x 7 x 5" in cli(*run, "--height", 112, "--width", 80)[2]
     assert "already exists" in calibrate("a red ball")[2]
 
@@ -105,6 +97,13 @@ def test_the_command_writes_a_strategy_that_runs_and_resumes_its_search(calibrat
     assert calibrate("a red ball", "-o", "tight.json", "--error-budget", 1e-9, "--skip-time-steps", 0)[0] == 0
     assert Strategy.read(Path("loose.json")).distinct(slice(1, None)) <= {(1, 1, 1), (2, 1, 1)}
     assert set(map(tuple, json.loads(Path("tight.json").read_text())["windows"].values())) == {(2, 3, 4)}
+
+
+def test_one_step_gives_a_strategy_for_training(cli, tiny):
+    flags = ["--height", 80, "--width", 112, "--num-frames", 9, "--tile", "2,2,2", "--device", "cpu"]
+    assert cli("sta", "calibrate", "a ball", "-m", tiny(), *flags, "--steps", 1, "--skip-time-steps", 0)[0] == 0
+    [sparsity] = Strategy.read(Path("strategy.json")).sparsity((2, 3, 4))
+    assert sparsity >= 0.8
 
 
 @pytest.mark.parametrize(
