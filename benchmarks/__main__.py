@@ -30,6 +30,7 @@ SUITES = {
     "parallel": "cuda",
     "dit": "cuda",
     "decode": "cuda",
+    "encode": "cuda",
     "vsa": "cuda",
     "sta": "cuda",
     "fastwan": "cuda",

@@ -25,7 +25,7 @@ vcore.files: LFS_ADVICE LFS_POINTER atomic_folder atomic_write check_version che
 vcore.flow: FlowModel FlowOptions Velocity with_guidance
 vcore.hopper: Kernel attend_resources available by_token compile_kernel tensor_map token_source
 vcore.layers: AddNorm CrossAttention FeedForward Fusable HeadNorm PerHeadNorm fuse
-vcore.lora: Lora
+vcore.lora: Lora trained_for
 vcore.media.image: is_still read_image
 vcore.media.metrics: Similarity similarity
 vcore.media.read: Frame open_video read_frames timed_frames turns upright

@@ -1,5 +1,6 @@
 """Rules about the repository as a whole."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -32,3 +33,12 @@ def test_relative_links_and_their_anchors_resolve():
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(f"{page.relative_to(ROOT)}: {link}")
     assert links and not broken
+
+
+def test_every_triton_launch_says_whether_to_fuse_products_with_sums():
+    """Triton's default changes between releases, and it warns where it is left out."""
+    launches = []
+    for file in (*ROOT.glob("core/src/**/*.py"), *ROOT.glob("plugins/*/src/**/*.py")):
+        calls = [node for node in ast.walk(ast.parse(file.read_text("utf-8"))) if isinstance(node, ast.Call)]
+        launches += [names for call in calls if "num_warps" in (names := {word.arg for word in call.keywords})]
+    assert launches and all("enable_fp_fusion" in names for names in launches)

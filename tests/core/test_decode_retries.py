@@ -74,8 +74,8 @@ def test_failing_that_the_latents_are_saved_and_decoded_later(tiny, cli, short_o
     assert "already exists" in cli("decode", "ball.latents.safetensors")[2]
     assert "cannot change latents" in cli("decode", "ball.latents.safetensors", "--set", "seed=1")[2]
     assert "latents are floats of [1, 12" in cli("decode", "ball.latents.safetensors", "-m", tiny("ti2v"))[2]
-    save_file({"latents": torch.ones(1)}, "new.safetensors", {"vcore": '{"version": 2}'})
-    assert "reads version 1" in cli("decode", "new.safetensors")[2]
+    save_file({"latents": torch.ones(1)}, "new.safetensors", {"vcore": '{"version": 3}'})
+    assert "reads version 2" in cli("decode", "new.safetensors")[2]
 
 
 MIRROR = """

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-REPO, COMMIT = "Wan-AI/Wan2.1-T2V-14B-Diffusers", "a" * 40
+REPO, COMMIT, NEXT = "Wan-AI/Wan2.1-T2V-14B-Diffusers", "a" * 40, "b" * 40
 SCRIPT = f"""
 import json, os, sys, huggingface_hub, vcore
 
@@ -25,6 +25,17 @@ except vcore.VcoreError as error:
     print(error)
 huggingface_hub.constants.HF_HUB_OFFLINE = True
 print(type(vcore.load({REPO!r}).part("dit")).__name__)
+
+huggingface_hub.constants.HF_HUB_OFFLINE = False
+print(vcore.Pipeline({REPO!r}, revision="next").checkpoint.folder.name)
+try:
+    vcore.Pipeline({REPO!r} + "@absent")
+except vcore.VcoreError as error:
+    print(error)
+huggingface_hub.get_session().get(os.environ["HF_ENDPOINT"] + "/publish")
+print(vcore.Pipeline({REPO!r}).checkpoint.folder.name)
+huggingface_hub.constants.HF_HUB_OFFLINE = True
+print(vcore.load({REPO!r}).checkpoint.folder.name)
 """
 
 
@@ -35,13 +46,17 @@ def hub(checkpoint):
         (checkpoint / extra).write_text(extra)
     files = {str(path.relative_to(checkpoint)): path.read_bytes() for path in checkpoint.rglob("*") if path.is_file()}
     digests = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
-    sent = []
+    sent, published = [], []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            path, status, headers = unquote(urlsplit(self.path).path), 200, {"X-Repo-Commit": COMMIT}
-            name = path.partition(f"/resolve/{COMMIT}/")[2]
-            if REPO not in path:
+            path = unquote(urlsplit(self.path).path)
+            published.extend([path] if path == "/publish" else [])
+            commit = NEXT if NEXT in path or "/next" in path or (published and COMMIT not in path) else COMMIT
+            status, headers, name = 200, {"X-Repo-Commit": commit}, path.partition(f"/resolve/{commit}/")[2]
+            if path.endswith("/absent"):
+                body, status, headers = b"{}", 404, {"X-Error-Code": "RevisionNotFound"}
+            elif REPO not in path:
                 body, status, headers = b"{}", 404, {"X-Error-Code": "RepoNotFound"}
             elif name:
                 body, headers["ETag"] = files[name], f'"{digests[name]}"'
@@ -49,7 +64,7 @@ def hub(checkpoint):
             elif "/tree/" in path:
                 body = [{"type": "file", "path": n, "size": len(files[n]), "oid": digests[n]} for n in files]
             else:
-                body = {"id": REPO, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+                body = {"id": REPO, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             body = body if isinstance(body, bytes) else json.dumps(body).encode()
             self.send_response(status)
             for header in {**headers, "Content-Length": str(len(body))}.items():
@@ -74,7 +89,9 @@ def test_a_hub_id_fetches_only_what_is_needed_picks_its_preset_and_works_offline
     environment |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "NO_PROXY": "127.0.0.1"}
     result = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    preset, early, frames, refusal, offline = result.stdout.splitlines()
+    preset, early, frames, refusal, offline, named, absent, online, cached = result.stdout.splitlines()
+    assert (named, online, cached) == (NEXT, NEXT, COMMIT)
+    assert "no branch, tag or commit named 'absent'" in absent
     assert (preset, frames, offline) == ("wan2.1-t2v-14b", "5", "WanDiT")
     assert all(name.endswith(".json") for name in json.loads(early))
     assert "'nobody/nothing' is neither a folder nor a repository" in refusal

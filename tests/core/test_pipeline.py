@@ -131,10 +131,12 @@ def test_warnings_say_what_was_cut_or_has_no_effect(pipe, caplog):
     assert "negative prompt has no effect" in caplog.text
 
 
-def test_defaults_come_from_the_request_then_vcore_json_then_the_files_then_the_preset(checkpoint):
+def test_defaults_come_from_the_request_then_vcore_json_then_a_named_preset_then_the_files(checkpoint):
     edit_json(checkpoint / "scheduler/scheduler_config.json", flow_shift=4.0)
+    request = vcore.Pipeline(checkpoint).request("")
+    assert (request.flow_shift, request.height, request.num_inference_steps) == (4, 480, 50)
     request = vcore.Pipeline(checkpoint, preset="wan2.1-t2v-14b").request("")
-    assert (request.flow_shift, request.height, request.num_inference_steps) == (4, 720, 50)
+    assert (request.flow_shift, request.height, request.num_inference_steps) == (5, 720, 50)
     (checkpoint / "vcore.json").write_text('{"version": 1, "flow_shift": 6, "height": 64, "width": 64}', "utf-16")
     request = vcore.Pipeline(checkpoint).request("", width=96)
     assert (request.flow_shift, request.height, request.width, request.num_frames) == (6, 64, 96, 81)

@@ -94,12 +94,12 @@ def test_comfyui_names_are_the_original_ones_respelt(numbered):
     refiner = "txt_in.individual_token_refiner.blocks.0"
     for theirs, tencents in {
         "double_blocks.0.img_attn.qkv.bias": "double_blocks.0.img_attn_qkv.bias",
-        "double_blocks.0.img_attn.norm.query_norm.scale": "double_blocks.0.img_attn_q_norm.weight",
-        "double_blocks.0.txt_attn.norm.key_norm.scale": "double_blocks.0.txt_attn_k_norm.weight",
+        "double_blocks.0.img_attn.norm.query_norm.weight": "double_blocks.0.img_attn_q_norm.weight",
+        "double_blocks.0.txt_attn.norm.key_norm.weight": "double_blocks.0.txt_attn_k_norm.weight",
         "double_blocks.0.txt_attn.proj.weight": "double_blocks.0.txt_attn_proj.weight",
         "double_blocks.0.img_mod.lin.weight": "double_blocks.0.img_mod.linear.weight",
         "double_blocks.0.img_mlp.0.weight": "double_blocks.0.img_mlp.fc1.weight",
-        "single_blocks.0.norm.key_norm.scale": "single_blocks.0.k_norm.weight",
+        "single_blocks.0.norm.key_norm.weight": "single_blocks.0.k_norm.weight",
         "single_blocks.0.modulation.lin.bias": "single_blocks.0.modulation.linear.bias",
         "time_in.in_layer.weight": "time_in.mlp.0.weight",
         "guidance_in.out_layer.weight": "guidance_in.mlp.2.weight",
@@ -235,3 +235,9 @@ def test_a_tokenizer_of_another_model_is_named(copy, name, encoder):
     tokenizer.save(file)
     with pytest.raises(VcoreError, match=f"different models: .* and {encoder}"):
         vcore.load(copy).generate("a zebra", **SMALL)
+
+
+@pytest.mark.reference
+def test_the_published_config_is_the_default_network():
+    file = Path(os.environ["VCORE_REFERENCE_DIR"], "published/HunyuanVideo/transformer/config.json")
+    assert DiTConfig.parse(json.loads(file.read_text()), "") == DiTConfig()

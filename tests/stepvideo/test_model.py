@@ -25,7 +25,7 @@ def test_vcore_run_makes_a_video_and_an_image(published, cli):
     with av.open("cat.mp4") as file:
         assert file.streams.video[0].average_rate == 25
         assert [(frame.height, frame.width) for frame in file.decode(video=0)] == [(32, 48)] * 17
-    flags = [*SMALL_FLAGS, "--num-frames", 1, "--preset", "stepvideo-t2v-turbo", "--set", "positive_magic="]
+    flags = [*SMALL_FLAGS, "--set", "num_frames=1", "--preset", "stepvideo-t2v-turbo", "--set", "positive_magic="]
     code, _, errors = cli("run", "a cat", "-m", published, "-o", "cat.png", *flags)
     assert code == 0, errors
     with Image.open("cat.png") as image:

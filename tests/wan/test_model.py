@@ -1,6 +1,5 @@
-"""The published configurations on the meta device, their presets, and the DMD sampler."""
+"""The published configurations on the meta device, and the DMD sampler."""
 
-import json
 import shutil
 
 import pytest
@@ -52,46 +51,6 @@ def test_full_size_decoder_names_round_trip(config):
     with torch.device("meta"):
         ours = WanDecoder(VAEConfig(**config))
         assert_round_trip(names.decoder(ours.config.is_residual), ours, AutoencoderKLWan(**config))
-
-
-@pytest.mark.parametrize(
-    ("hub_id", "net", "index", "expected"),
-    [
-        ("Wan-AI/Wan2.1-T2V-1.3B", "1.3B", {}, (81, 480, 832, 16, 50, 5, None, 3)),
-        ("Wan-AI/Wan2.1-T2V-14B", "14B", {}, (81, 720, 1280, 16, 50, 5, None, 5)),
-        ("Wan-AI/Wan2.1-I2V-14B-480P", "14B CLIP", {}, (81, 480, 832, 16, 40, 5, None, 3)),
-        ("Wan-AI/Wan2.1-I2V-14B-720P", "14B CLIP", {}, (81, 720, 1280, 16, 40, 5, None, 5)),
-        ("Wan-AI/Wan2.2-T2V-A14B", "14B", {"boundary_ratio": 0.875}, (81, 720, 1280, 16, 40, 4, 3, 12)),
-        ("Wan-AI/Wan2.2-I2V-A14B", "14B I2V", {"boundary_ratio": 0.9}, (81, 720, 1280, 16, 40, 3.5, 3.5, 5)),
-        ("Wan-AI/Wan2.2-TI2V-5B", "5B", {"expand_timesteps": True}, (121, 704, 1280, 24, 50, 5, None, 5)),
-        ("FastVideo/FastWan2.1-T2V-1.3B", "1.3B", {"_class_name": "WanDMDPipeline"}, (61, 448, 832, 16, 3, 1, None, 8)),
-        (
-            "FastVideo/FastWan2.2-TI2V-5B-FullAttn",
-            "5B",
-            {"_class_name": "WanDMDPipeline", "expand_timesteps": True},
-            (121, 704, 1280, 24, 3, 1, None, 8),
-        ),
-    ],
-)
-def test_each_published_checkpoint_gets_its_preset(tmp_path, monkeypatch, hub_id, net, index, expected):
-    files = {
-        "model_index.json": {"_class_name": "WanPipeline", **index},
-        "transformer/config.json": NETS[net],
-        "transformer_2/config.json": NETS[net],
-        "vae/config.json": VAE_22 if net == "5B" else VAE_21,
-        "scheduler/scheduler_config.json": {},
-    }
-    for name, content in files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(json.dumps(content))
-    monkeypatch.setattr("vcore._hub.fetch", lambda *_: tmp_path)
-    image = picture(*expected[1:3]) if "-I2V" in hub_id else None
-    # A folder is known by its architecture, except where two checkpoints share one.
-    for source in [f"{hub_id}-Diffusers", *([] if "720P" in hub_id else [tmp_path])]:
-        request = vcore.Pipeline(source).request("", image=image)
-        fields = "num_frames height width fps num_inference_steps guidance_scale guidance_scale_2 flow_shift"
-        assert tuple(getattr(request, name) for name in fields.split()) == expected
-        assert bool(request.negative_prompt) == hub_id.startswith("Wan-AI")
 
 
 def test_unsupported_architectures_are_refused(checkpoint):

@@ -1,9 +1,14 @@
 """Fetches chosen files of a model hub repository into the hub's own cache."""
 
+import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from vcore.errors import VcoreError
+from vcore.files import read_json
+
+log = logging.getLogger("vcore")
 
 
 def tensor_names(repo: str, commit: str, file: str) -> list[str]:
@@ -16,13 +21,47 @@ def tensor_names(repo: str, commit: str, file: str) -> list[str]:
         return []
 
 
-def fetch(repo: str, patterns: Sequence[str], commit: str | None = None) -> Path:
+def _whole_parts(snapshot: Path) -> int:
+    """How many of a cached commit's folders hold all their weights."""
+    whole = {file.parent for file in snapshot.glob("*/*.safetensors")}
+    for index in snapshot.glob("*/*.safetensors.index.json"):
+        if not all((index.parent / str(file)).is_file() for file in read_json(index).get("weight_map", {}).values()):
+            whole.discard(index.parent)
+    return len(whole)
+
+
+def _reachable(repo: str) -> bool:
+    import huggingface_hub
+
+    try:
+        return bool(huggingface_hub.model_info(repo, timeout=10))
+    except Exception:  # The hub client passes on the errors of whichever HTTP library it uses.
+        return False
+
+
+def open_snapshot(repo: str, patterns: Sequence[str], revision: str | None) -> Path:
+    """As `fetch`. Without the hub, a commit whose weights are cached is better than a newer one whose are not."""
+    from huggingface_hub import constants
+
+    cache = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+    cached, main = sorted(cache.glob("snapshots/*"), key=os.path.getmtime, reverse=True), cache / "refs/main"
+    latest = cache / "snapshots" / main.read_text() if main.is_file() else None
+    fullest = max(cached, key=_whole_parts, default=None)
+    if not revision and latest and fullest and _whole_parts(fullest) > _whole_parts(latest) and not _reachable(repo):
+        log.warning(f"the model hub cannot be reached, so {repo} is read at its cached commit {fullest.name[:12]}")
+        return fullest
+    return fetch(repo, patterns, revision)
+
+
+def fetch(repo: str, patterns: Sequence[str], revision: str | None = None) -> Path:
     """The snapshot folder, which is named after its commit."""
     import huggingface_hub
     from huggingface_hub import errors
 
     try:
-        return Path(huggingface_hub.snapshot_download(repo, revision=commit, allow_patterns=list(patterns)))
+        return Path(huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=list(patterns)))
+    except errors.RevisionNotFoundError:
+        raise VcoreError(f"{repo} has no branch, tag or commit named {revision!r}") from None
     except errors.GatedRepoError:
         raise VcoreError(f"{repo} is gated: accept its terms on the model hub, then run `hf auth login`") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
@@ -32,5 +71,5 @@ def fetch(repo: str, patterns: Sequence[str], commit: str | None = None) -> Path
         raise VcoreError(message) from None
     except Exception as error:  # The hub client passes on the errors of whichever HTTP library it uses.
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        where = "cannot fetch" if commit else "there is no such folder, and the model hub did not supply"
+        where = "cannot fetch" if revision else "there is no such folder, and the model hub did not supply"
         raise VcoreError(f"{where} {repo!r}: {reason}") from error

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from vcore._describing import without_paths
 from vcore.errors import OutOfMemory, VcoreError
 from vcore.files import check_version, parse_json, user_path
 from vcore.model import Model
@@ -20,7 +21,7 @@ from vcore.weights import read_tensor, write_tensors
 
 log = logging.getLogger("vcore")
 
-VERSION = 1
+VERSION = 2
 SUFFIX = ".latents.safetensors"
 
 
@@ -51,6 +52,8 @@ def read_record(path: Path) -> dict[str, Any]:
     record = parse_json(read_metadata(path).get("vcore", "null"), path)
     if not isinstance(record, dict) or "latents" not in read_header(path):
         raise VcoreError(f"{path} does not hold latents that vcore saved")
+    if record.get("version") == 1:
+        record |= {"version": VERSION, "settings": without_paths(record.get("settings"))}
     check_version(record.get("version"), VERSION, path)
     if not isinstance(record.get("source"), str) or not isinstance(record.get("settings"), dict):
         raise VcoreError(f"{path} has a damaged record of its settings")
@@ -88,7 +91,7 @@ def finished_settings(
         log.warning(f"the run that saved {file} had further stages, which this one lacks: {', '.join(absent)}")
     earlier, options = (x if isinstance(x := saved.get(n), dict) else {} for n in ("stages", "model_options"))
     return {
-        "model": model.checkpoint.name,
+        **model.checkpoint.describe(),
         **saved,
         "model_options": options | model.options.model_dump(mode="json", exclude_unset=True),
         "stages": {**{name: own for name, own in earlier.items() if name not in later}, **stages},

@@ -14,6 +14,11 @@ from vcore.errors import OutOfMemory, VcoreError
 GIB = 2**30
 # CUDA's context and the libraries' kernels lie outside PyTorch's allocator. Part of them loads at first use.
 _OUTSIDE, _STILL_TO_LOAD = GIB, GIB // 2
+# For cgroups v2 and v1: the limit, the use, and the part of that which is cached files and can be given up.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", "(?:in)?active_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_(?:in)?active_file"),
+}
 _SIZE = re.compile(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*(([KMGT])(I?B)?|B)?\s*", re.IGNORECASE)
 
 
@@ -45,10 +50,24 @@ def room(device: torch.device, cap: int | None, held: int) -> float:
     return min(allowed, usable - allocated + held - _STILL_TO_LOAD)
 
 
-def host_room() -> float:
-    with suppress(OSError, TypeError):
-        return 1024 * int(re.search(r"MemAvailable: *([0-9]+)", Path("/proc/meminfo").read_text())[1])  # type: ignore
-    return math.inf
+def _counter(file: Path, name: str) -> int:
+    return sum(map(int, re.findall(rf"(?m)^{name}:? +([0-9]+)", file.read_text())))
+
+
+def host_room(root: Path = Path("/")) -> float:
+    """The bytes that are free on the host, and in each control group around this process, such as a container's."""
+    rooms = [math.inf]
+    with suppress(OSError):
+        rooms.append(1024 * _counter(root / "proc/meminfo", "MemAvailable") or math.inf)
+        groups = re.findall(r"(?m)^[0-9]+:(|memory):(/.*)", (root / "proc/self/cgroup").read_text())
+        for controller, group in groups:
+            limit, used, cache = _CGROUP_FILES[controller]
+            for level in (Path(group), *Path(group).parents):
+                folder = root / "sys/fs/cgroup" / controller / level.relative_to("/")
+                with suppress(OSError, ValueError):  # A group without a limit has no such file, or "max" in it.
+                    free = int((folder / limit).read_text()) - int((folder / used).read_text())
+                    rooms.append(free + _counter(folder / "memory.stat", cache))
+    return min(rooms)
 
 
 @contextmanager

@@ -73,6 +73,7 @@ def add_norm(
         x, out if update is None else update.contiguous(), *tables, absent.view(torch.int32) if rows is None else rows,
         total, out, *(quantised or (None, None)), *strides, tokens, eps,
         *(int(given is not None) for given in (update, gate, scale, rows)), width, block, num_warps=_warps(block),
+        enable_fp_fusion=True,
     )  # fmt: skip
     if quantised and scale is not None:
         _triton_fp8.attach(out, quantised)
@@ -107,6 +108,7 @@ def head_norm(x: Tensor, weight: Tensor, rope: Tensor | None, heads: int, eps: f
     _head_norm[tokens, batch](
         rows, weight, x.new_empty(1, dtype=torch.float32) if rope is None else rope.contiguous(), out,
         rows.stride(0), tokens, eps, int(rope is not None), heads, dim, *blocks, num_warps=_warps(math.prod(blocks)),
+        enable_fp_fusion=True,
     )  # fmt: skip
     return out
 
@@ -147,5 +149,6 @@ def cross_attention(q: Tensor, k: Tensor, v: Tensor, repeats: int) -> Tensor:
     _cross_attention[triton.cdiv(queries, block_q) * heads, batch](
         q, k, v, out, queries, k.shape[1], math.log2(math.e) / math.sqrt(dim), math.log2(repeats),
         heads, dim, max(triton.next_power_of_2(dim), 16), block_q, block_k, num_warps=4, num_stages=2,
+        enable_fp_fusion=True,
     )  # fmt: skip
     return out

@@ -43,7 +43,10 @@ def quantise(x: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
     (out, scale), width = outputs_for(x), x.shape[-1]
     head = 1 << width.bit_length() - 1
     tail = triton.next_power_of_2(max(width - head, 16))
-    _quantise[(len(out),)](x.contiguous(), out, scale, gelu, width, head, tail, num_warps=min(max(head // 1024, 2), 16))
+    _quantise[(len(out),)](
+        x.contiguous(), out, scale, gelu, width, head, tail, num_warps=min(max(head // 1024, 2), 16),
+        enable_fp_fusion=True,
+    )  # fmt: skip
     return out, scale
 
 

@@ -36,5 +36,6 @@ def per_head_norm(x: Tensor, weight: Tensor, rope: Tensor | None, order: Tensor 
     _per_head_norm[tokens, triton.cdiv(heads, block_heads), batch](
         x, weight, table, order, out, x.stride(0) * (batch > 1), *x.stride()[1:3], tokens,
         0 if rope is None else len(rope), eps, heads, dim, block_heads, triton.next_power_of_2(dim), num_warps=2,
+        enable_fp_fusion=True,
     )  # fmt: skip
     return out

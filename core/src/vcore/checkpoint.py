@@ -22,6 +22,7 @@ __all__ = ["Checkpoint"]
 
 # A hub's patterns match across slashes, so these also reach folders inside a part's.
 _CONFIGS = ("model_index.json", "vcore.json", "*/config.json", "*/*_config.json", "*/*.safetensors.index.json")
+_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(@(?P<revision>\w[\w./-]*))?")
 _PART_SUFFIXES = (".safetensors", ".bin", ".json", ".model", ".txt")
 _WEIGHTS = ("diffusion_pytorch_model.safetensors", "model.safetensors")
 
@@ -36,8 +37,8 @@ class Checkpoint:
     """Files that take the place of parts' own weights, by folder."""
 
     @classmethod
-    def open(cls, source: str | os.PathLike[str] | None = None) -> Self:
-        """Open a registered name, a folder or a hub id, in that order. Only configuration files are fetched."""
+    def open(cls, source: str | os.PathLike[str] | None = None, revision: str | None = None) -> Self:
+        """Open a registered name, a folder or `owner/name[@revision]`, in that order. Only configs are fetched."""
         name = hints()["default checkpoint"] if source is None else os.fspath(source)
         location, notice = name, ""
         named = {*registry().claims("checkpoint"), *hints()["checkpoint"]}
@@ -49,13 +50,18 @@ class Checkpoint:
             raise VcoreError(f"{name} is a file; a checkpoint is the folder that holds model_index.json")
         if location and os.path.isdir(folder):  # noqa: PTH112
             checkpoint = cls(name, folder.absolute(), None, notice)
-        elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", location) and not isinstance(source, os.PathLike):
-            checkpoint = cls(name, _hub.fetch(location, _CONFIGS), location, notice)
+        elif (hub := _HUB_ID.fullmatch(location)) and not isinstance(source, os.PathLike):
+            if revision and hub["revision"] not in (None, revision):
+                raise VcoreError(f"{name} names a revision already, so leave out the revision {revision!r}")
+            snapshot = _hub.open_snapshot(hub["repo"], _CONFIGS, revision or hub["revision"])
+            checkpoint = cls(name, snapshot, hub["repo"], notice)
         else:
             near = "" if os.sep in name else f" {suggest(name, named)}"
             if name.lower() in registry().claims("model"):
                 near = " It is a family of models: name one of its checkpoints."
             raise VcoreError(f"{name!r} is not a folder, a hub id (owner/name) or a checkpoint's name.{near}")
+        if revision and not checkpoint.hub_id:
+            raise VcoreError(f"a revision goes with a hub id, and {name} is a folder")
         if not checkpoint.has("model_index.json"):
             for inner in () if checkpoint.hub_id else sorted(folder.glob("*/model_index.json")):
                 raise VcoreError(f"{name} has no model_index.json. Did you mean {inner.parent}?")
@@ -72,6 +78,17 @@ class Checkpoint:
             read_header(path)
         return replace(self, single_files=paths)
 
+    @property
+    def source(self) -> str:
+        """What opens these very files again."""
+        return f"{self.hub_id}@{self.folder.name}" if self.hub_id else str(self.folder)
+
+    def describe(self) -> dict[str, str]:
+        """For a video's metadata, which must not show where a folder lies."""
+        if self.hub_id:
+            return {"model": self.hub_id, "revision": self.folder.name}
+        return {"model": self.name if self.name in registry().claims("checkpoint") else self.folder.resolve().name}
+
     def has(self, file: str) -> bool:
         return (self.folder / file).is_file()
 
@@ -85,7 +102,7 @@ class Checkpoint:
     def fetch(self, patterns: Sequence[str]) -> None:
         """Download the files that match, from the commit that the configuration came from."""
         if self.hub_id and patterns:
-            _hub.fetch(self.hub_id, patterns, commit=self.folder.name)
+            _hub.fetch(self.hub_id, patterns, self.folder.name)
 
     def _weight_map(self, part: str) -> dict[str, str]:
         for index in (f"{part}/{name}.index.json" for name in _WEIGHTS):

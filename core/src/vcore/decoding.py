@@ -14,9 +14,10 @@ from vcore._memory import is_shortage
 from vcore._tiles import LEAST_SIDE, decode_in_tiles
 from vcore.errors import OutOfMemory
 from vcore.parallel.groups import ALONE
+from vcore.runtime import Runtime
 from vcore.stage import FRAMES, LATENTS, Frames, Run, Stage, State, T
 
-__all__ = ["ALONE", "Decode", "Decoder", "Share", "exact_convolutions", "to_uint8"]
+__all__ = ["ALONE", "Decode", "Decoder", "Share", "encoding_convolutions", "exact_convolutions", "to_uint8"]
 
 log = logging.getLogger("vcore")
 
@@ -47,6 +48,11 @@ class Decoder(Protocol):
 def exact_convolutions() -> AbstractContextManager[Any]:
     """cuDNN would otherwise do float32 convolutions with ten bits of precision."""
     return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+
+
+def encoding_convolutions(runtime: Runtime) -> AbstractContextManager[Any]:
+    """For a VAE's float32 encoder. Beside a 16-bit DiT, ten bits in each product keep the latents within 0.3%."""
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=runtime.dtype != torch.float32)
 
 
 def to_uint8(pixels: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ Velocity = Callable[[Tensor, float, int], Tensor]
 
 
 class FlowOptions(Options):
-    """By default the VAE has the pipeline's precision."""
+    """By default the VAE decodes in the pipeline's precision, and encodes in float32."""
 
     sampler: Literal["scheduler", "dmd"] = "scheduler"
     vae_dtype: Literal["float32", "bfloat16", "float16"] | None = None
@@ -41,6 +41,13 @@ class FlowModel(Model):
 
     def vae_dtype(self, runtime: Runtime) -> torch.dtype:
         return choose_dtype(self.options.vae_dtype or runtime.dtype)
+
+    def encoder_dtype(self) -> torch.dtype:
+        """In 16 bits a VAE's encoder moves the latents by over 1%."""
+        return choose_dtype(self.options.vae_dtype or torch.float32)
+
+    def default_sampler(self) -> str:
+        return self.options.sampler
 
     def checkpoint_attention(self) -> str | None:
         return self.checkpoint.trained_attention("transformer")

@@ -51,6 +51,7 @@ class Preset:
     """What a checkpoint's publisher recommends. `settings` holds defaults for the request.
 
     `attention_options` holds defaults by backend, and `teacache` published fits as TeaCache's options, the usual first.
+    A preset that is `only_by_name` is taken for its hub ids and on request, and never guessed for a folder.
     """
 
     name: str
@@ -58,6 +59,7 @@ class Preset:
     hub_ids: tuple[str, ...] = ()
     attention_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     teacache: Sequence[Mapping[str, Any]] = ()
+    only_by_name: bool = False
 
 
 class Model(Configurable, ABC):
@@ -91,6 +93,14 @@ class Model(Configurable, ABC):
 
     def checkpoint_settings(self) -> Mapping[str, Any]:
         """Defaults that the checkpoint's own files give, such as its scheduler's shift."""
+        return {}
+
+    def default_sampler(self) -> str | None:
+        """The sampler that the checkpoint's own files call for."""
+        return None
+
+    def sampler_settings(self, sampler: str) -> Mapping[str, Any]:
+        """The defaults that come with a sampler, such as a few-step one's timesteps."""
         return {}
 
     def checkpoint_attention(self) -> str | None:

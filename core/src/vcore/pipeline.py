@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from vcore._defaults import Defaults, read_stored
+from vcore._describing import describe_file, describe_image, describe_lora, describe_options
 from vcore._execution import Callback, Execution, report
 from vcore._latents import Given, Undecoded, finished_settings, open_latents
 from vcore._placement import Demand, Placement
@@ -32,7 +33,7 @@ from vcore._store import Store
 from vcore.attention import AttentionBackend, Case, Shortcut
 from vcore.checkpoint import Checkpoint
 from vcore.errors import Problem, VcoreError, suggest
-from vcore.lora import Lora, parse_loras
+from vcore.lora import parse_loras
 from vcore.parallel._replicas import check_agreement, in_turns
 from vcore.parallel._split import Split
 from vcore.parallel.groups import ALONE, join
@@ -48,18 +49,15 @@ __all__ = ["Pipeline", "load"]
 log = logging.getLogger("vcore")
 
 
-def _described(lora: Lora) -> dict[str, Any]:
-    return {"file": lora.file, "strength": lora.strength, **({"expert": lora.expert} if lora.expert else {})}
-
-
 def _stage_options(stages: Sequence[Stage]) -> dict[str, Any]:
-    return {stage.name: stage.options.model_dump(mode="json") for stage in stages}
+    return {stage.name: describe_options(stage.options) for stage in stages}
 
 
 class Pipeline:
     """Making one reads only configuration files. The weights load on first use, or with `load_weights`.
 
     model: a hub id, a folder or a registered name.
+    revision: a branch, tag or commit of a hub id, which may also be written `owner/name@revision`.
     device, dtype: by default the GPU in bfloat16, or the CPU in float32.
     attention, attention_options: a backend's name and its options, or a backend.
     preset: which of the model's presets supplies defaults.
@@ -81,6 +79,7 @@ class Pipeline:
         self,
         model: str | os.PathLike[str] | None = None,
         *,
+        revision: str | None = None,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         attention: str | AttentionBackend | None = None,
@@ -111,11 +110,13 @@ class Pipeline:
 
         self._planner = Planner(self.runtime, placement, max_memory)
         files = {"transformer": transformer, "transformer_2": transformer_2}
-        self.checkpoint = Checkpoint.open(model).replacing({name: f for name, f in files.items() if f is not None})
-        stored = read_stored(self.checkpoint)
+        self.checkpoint = Checkpoint.open(model, revision).replacing({n: f for n, f in files.items() if f is not None})
+        self._loras = parse_loras(lora)
+        self._stored = stored = read_stored(self.checkpoint, self._loras)
         self._family, self.model = choose_model(self.checkpoint, {**stored.model_options, **(model_options or {})})
         secret = (self._split.replicas[1] if world.size > 1 else ALONE).by_first(lambda: secrets.randbits(64))
-        self._defaults = Defaults(self.model, stored, preset, secret)
+        self._make_defaults = functools.partial(Defaults, self.model, preset=preset, secret=secret)
+        self._defaults = self._make_defaults(stored)
 
         attention = attention or stored.attention or self.model.checkpoint_attention() or "dense"
         self._attention, self._backend = choose_backend(
@@ -134,9 +135,8 @@ class Pipeline:
 
         self._stages = choose_stages(self.model, stages)
         self._placement: Placement | None = None
-        self._loras = parse_loras(lora)
         if self._loras:
-            self.set_lora(self._loras)
+            self._loras = self._parts.set_loras(self._loras)
 
     def request(self, prompt: str, **settings: Any) -> Request:
         """Apply the defaults and every check that needs no weights. Takes the keywords of `generate`."""
@@ -188,8 +188,11 @@ class Pipeline:
         The base weights are read from their files again, and come back bit for bit. After an error nothing has changed.
         """
         loras = parse_loras(lora)
-        self._parts.set_loras(loras)
-        self._loras = loras
+        stored, old = read_stored(self.checkpoint, loras), self._stored
+        if stored.model_options != old.model_options or stored.attention not in (None, old.attention, self._attention):
+            raise VcoreError("these LoRAs need another sampler or attention than this pipeline has. Load it with lora=")
+        defaults = self._defaults if stored == old else self._make_defaults(stored)
+        self._loras, self._stored, self._defaults = self._parts.set_loras(loras), stored, defaults
 
     def check_files(self) -> None:
         """Fetch the files if they are on a hub, and check every tensor's name and shape, without loading any."""
@@ -249,18 +252,19 @@ class Pipeline:
     def describe(self, request: Request) -> dict[str, Any]:
         """Everything that decides the video, as JSON values. Saved videos carry this in their metadata."""
         return {
-            "model": self.checkpoint.name,
-            **{folder: str(file) for folder, file in self.checkpoint.single_files.items()},
-            **({"lora": [_described(lora) for lora in self._loras]} if self._loras else {}),
+            **self.checkpoint.describe(),
+            **{folder: describe_file(file) for folder, file in self.checkpoint.single_files.items()},
+            **({"lora": [describe_lora(lora) for lora in self._loras]} if self._loras else {}),
             "family": self._family,
             "preset": self._defaults.preset.name,
-            "model_options": self.model.options.model_dump(mode="json", exclude_none=True),
+            "model_options": describe_options(self.model.options),
             **request.model_dump(mode="json", exclude_none=True),
+            **({"image": describe_image(request.image)} if request.image else {}),
             "device": str(self.runtime.device),
             "dtype": str(self.runtime.dtype).removeprefix("torch."),
             "kernels": "triton" if self._parts.fused else "torch",
             "attention": self._attention,
-            "attention_options": self._backend.options.model_dump(mode="json", exclude_none=True),
+            "attention_options": describe_options(self._backend.options),
             "attention_kernel": self._backend.kernel(self._case(request)),
             **({"quantize": self._quantize} if self._quantize else {}),
             **({"teacache": self._teacache.model_dump(mode="json")} if self._teacache else {}),
@@ -320,7 +324,7 @@ class Pipeline:
             try:
                 yield from execution.chunks(stages or self._stages, FRAMES)
             except Undecoded as failure:
-                failure.record = {"source": self.checkpoint.hub_id or str(self.checkpoint.folder), "settings": settings}
+                failure.record = {"source": self.checkpoint.source, "settings": settings}
                 failure.file = file
                 raise
 

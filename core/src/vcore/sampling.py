@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ __all__ = [
     "make_scheduler",
     "scheduler_part",
     "scheduler_shift",
-    "scheduler_step",
+    "scheduler_steps",
 ]
 
 _CONFIG = "scheduler/scheduler_config.json"
@@ -109,7 +110,14 @@ def scheduler_part(checkpoint: Checkpoint) -> Part:
     return Files("scheduler", read, ("*.json",))
 
 
-def scheduler_step(scheduler: Any, prediction: Tensor, timestep: Tensor, latents: Tensor, run: Run) -> Tensor:
-    """The next latents. A scheduler that adds noise draws it from the request's seed."""
+def scheduler_steps(
+    scheduler: Any, latents: Tensor, velocity: Callable[[Tensor, float, int], Tensor], run: Run
+) -> Iterator[Tensor]:
+    """The latents after each step. A second-order scheduler asks for two velocities in one."""
     seeded = {"generator": run.generator} if "generator" in inspect.signature(scheduler.step).parameters else {}
-    return scheduler.step(prediction, timestep, latents, return_dict=False, **seeded)[0]
+    steps, passes = run.request.num_inference_steps, len(scheduler.timesteps)
+    for step, own in itertools.groupby(range(passes), lambda number: number * steps // passes):
+        for timestep in scheduler.timesteps[list(own)]:
+            prediction = velocity(latents, float(timestep), step)
+            latents = scheduler.step(prediction, timestep, latents, return_dict=False, **seeded)[0]
+        yield latents

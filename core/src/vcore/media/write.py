@@ -18,7 +18,7 @@ from vcore.files import atomic_write, check_writable, user_path
 
 __all__ = ["write_video"]
 
-METADATA_VERSION = 1
+METADATA_VERSION = 2
 MAX_GIF_FPS = 50
 _BT709, _LIMITED_RANGE = 1, 1
 

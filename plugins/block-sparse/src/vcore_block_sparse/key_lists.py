@@ -51,6 +51,7 @@ def key_lists(mask: Tensor, starts: Tensor, sizes: Sequence[int]) -> tuple[Tenso
     width, mask = 2 + whole + granules, mask.contiguous().view(torch.uint8)
     lists = torch.empty(batch * heads * tiles, width, dtype=torch.int32, device=mask.device)
     _key_lists[(len(lists),)](
-        mask, starts, lists, tiles, width, 2 + whole, block.bit_length() - 1, shift, CHUNK=128, num_warps=1
-    )
+        mask, starts, lists, tiles, width, 2 + whole, block.bit_length() - 1, shift, CHUNK=128, num_warps=1,
+        enable_fp_fusion=True,
+    )  # fmt: skip
     return lists, (heads * tiles * (batch > 1), tiles * (heads > 1), width, 2 + whole, shift)

@@ -169,7 +169,7 @@ def _launch(kernel, name, tensors, numbers, mask, starts, blocks, sizes) -> None
     lists, layout = key_lists(mask, starts, sizes)
     kernel[len(blocks) * sizes[0] // own, heads, batch](
         *tensors, q.stride(1), k.stride(1), v.stride(1), heads * dim, tokens, *numbers, blocks, lists, *layout,
-        dim, sizes[0], own, step, num_warps=warps, num_stages=stages,
+        dim, sizes[0], own, step, num_warps=warps, num_stages=stages, enable_fp_fusion=True,
     )  # fmt: skip
 
 

@@ -23,7 +23,10 @@ def _pool(x_ptr, starts_ptr, out_ptr, stride, width, tokens, mean, ROWS: tl.cons
 def pool(x: Tensor, starts: Tensor, mean: bool, out: Tensor) -> None:
     batch, tokens, heads, dim = x.shape
     grid = triton.cdiv(heads * dim, 256), len(starts) - 1, batch
-    _pool[grid](x, starts, out, x.stride(1), heads * dim, tokens, int(mean), ROWS=16, COLUMNS=256, num_warps=2)
+    _pool[grid](
+        x, starts, out, x.stride(1), heads * dim, tokens, int(mean), ROWS=16, COLUMNS=256, num_warps=2,
+        enable_fp_fusion=True,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["tiles", "count"])
@@ -55,5 +58,8 @@ def _top(scores_ptr, mask_ptr, tiles, count, TILES: tl.constexpr):
 def top(scores: Tensor, count: int) -> Tensor:
     mask, tiles = torch.empty_like(scores, dtype=torch.uint8), scores.shape[-1]
     padded = max(triton.next_power_of_2(tiles), 128)
-    _top[(scores.numel() // tiles,)](scores, mask, tiles, count, padded, num_warps=max(padded // 2048, 1))
+    _top[(scores.numel() // tiles,)](
+        scores, mask, tiles, count, padded, num_warps=max(padded // 2048, 1),
+        enable_fp_fusion=True,
+    )  # fmt: skip
     return mask.view(torch.bool)

@@ -56,9 +56,7 @@ def llama_tokenizer() -> Part:
 
         if not (file := Path(folder, "tokenizer.json")).is_file():
             raise VcoreError(f"{file} is missing")
-        # The checkpoint names LlamaTokenizerFast. In transformers 5 that class imposes LLaMA 2's word splitting on
-        # this byte-level vocabulary, and so loses every space.
-        loaded = PreTrainedTokenizerFast(tokenizer_file=str(file), truncation_side="right")
+        loaded = read_tokenizer(PreTrainedTokenizerFast, folder, "tokenizer.json")
         if len(loaded(TEMPLATE.format("")).input_ids) <= TEMPLATE_TOKENS:
             log.warning(f"{file} is not LLaMA 3's, so cutting off the template will cut into the prompt too")
         return loaded

@@ -14,7 +14,7 @@ from vcore.errors import VcoreError
 from vcore.few_steps import take_few_steps
 from vcore.flow import Velocity, with_guidance
 from vcore.parts import Files, Part
-from vcore.sampling import Noise, make_scheduler, scheduler_step
+from vcore.sampling import Noise, make_scheduler, scheduler_steps
 from vcore.stage import LATENTS, NOISE, Run, Stage, State
 from vcore_hunyuan.conditioning import TEXT, Prompt
 from vcore_hunyuan.request import HunyuanRequest
@@ -80,9 +80,7 @@ class Denoise(Stage):
 
         def scheduled(latents: Tensor) -> Iterator[Tensor]:
             schedule = run.part("scheduler")(request.num_inference_steps, request.flow_shift)
-            for step, timestep in enumerate(schedule.timesteps):
-                latents = scheduler_step(schedule, velocity(latents, float(timestep), step), timestep, latents, run)
-                yield latents
+            return scheduler_steps(schedule, latents, velocity, run)
 
         steps = (
             take_few_steps(noise, request, velocity, lambda: Noise().draw(run)) if self.few_steps else scheduled(noise)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vcore.attention import Attention
 from vcore.configs import build_from
-from vcore.decoding import exact_convolutions
+from vcore.decoding import encoding_convolutions
 from vcore.errors import Problem
 from vcore.few_steps import few_step_settings
 from vcore.namemap import NameMap
@@ -46,7 +46,7 @@ class HunyuanTrainable(Trainable):
         vae.decoder = vae.post_quant_conv = None
         vae.use_tiling = model.options.vae_tiling
         names = NameMap(unused=["decoder.*", "post_quant_conv.*"])
-        return {**model.parts(runtime), "vae_encoder": Weights("vae", vae, names, model.vae_dtype(runtime))}
+        return {**model.parts(runtime), "vae_encoder": Weights("vae", vae, names, model.encoder_dtype())}
 
     def encode_text(self, text: str, encoders: Encoders) -> Row:
         parts, device = encoders.parts, encoders.runtime.device
@@ -57,7 +57,7 @@ class HunyuanTrainable(Trainable):
 
     def encode_video(self, pixels: Tensor, encoders: Encoders) -> Tensor:
         vae = encoders.parts["vae_encoder"]
-        with exact_convolutions():
+        with encoding_convolutions(encoders.runtime):
             return vae.encode(pixels[None].to(vae.device, vae.dtype)).latent_dist.mode()[0].float()
 
     def normalise(self, latents: Tensor) -> Tensor:

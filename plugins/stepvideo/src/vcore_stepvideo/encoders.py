@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from vcore.errors import VcoreError
 from vcore.parts import Files, Part, Weights
 from vcore.runtime import Runtime
+from vcore.tokens import read_tokenizer
 from vcore_stepvideo import names
 from vcore_stepvideo.config import CLIPConfig, LLMConfig
 from vcore_stepvideo.step_llm import StepLLM
@@ -51,10 +52,9 @@ def clip_tokenizer(config: CLIPConfig) -> Part:
     def read(folder: str) -> Any:
         from transformers import BertTokenizer
 
-        loaded = BertTokenizer.from_pretrained(folder)
-        # Without a usable vocabulary file, transformers quietly makes a tokenizer that cannot encode anything.
+        loaded = read_tokenizer(BertTokenizer, folder, "vocab.txt")
         if "a" not in loaded.get_vocab():
-            raise ValueError("vocab.txt is missing or holds no vocabulary")
+            raise ValueError("vocab.txt holds no vocabulary")
         _check_vocabulary(folder, len(loaded), config.vocab_size)
         return loaded
 

@@ -88,7 +88,7 @@ class StepVideo(FlowModel):
             "clip_encoder": clip.clip_encoder(self.clip),
             "dit": Weights("transformer", StepVideoDiT(self.dit), names.DIT, float32=FLOAT32),
             "decoder": vae.decoder(self.vae, self.vae_dtype(runtime)),
-            "vae_encoder": vae.encoder(self.vae, self.vae_dtype(runtime)),
+            "vae_encoder": vae.encoder(self.vae, self.encoder_dtype()),
         }
 
     def stages(self) -> list[Stage]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from vcore.attention import Attention
+from vcore.decoding import encoding_convolutions
 from vcore.errors import Problem
 from vcore.few_steps import few_step_settings
 from vcore.trainable import Encoders, Row, Shapes, Trainable, expect_shapes
@@ -30,7 +31,8 @@ class StepVideoTrainable(Trainable):
         return {LLM: encoded.llm[0], CLIP: encoded.clip[0]}
 
     def encode_video(self, pixels: Tensor, encoders: Encoders) -> Tensor:
-        return encoders.parts["vae_encoder"].encode(pixels[None])[0]
+        with encoding_convolutions(encoders.runtime):
+            return encoders.parts["vae_encoder"].encode(pixels[None])[0]
 
     def check_row(self, shapes: Shapes) -> Iterator[Problem]:
         llm, clip = self.model.dit.caption_channels

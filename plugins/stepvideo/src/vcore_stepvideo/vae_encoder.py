@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vcore.decoding import exact_convolutions
 from vcore.errors import VcoreError
 from vcore_stepvideo.config import CHUNK_FRAMES, SPACE_STRIDE, VAEConfig
 from vcore_stepvideo.vae_layers import CausalConv, FrameConv, GroupNorm, History, Middle, res_blocks
@@ -76,8 +75,7 @@ class StepVideoEncoder(nn.Module):
                 f"the VAE encodes [batch, 3, frames, height, width], with 1 or a multiple of {CHUNK_FRAMES} frames "
                 f"and sides that are multiples of {SPACE_STRIDE}, not {shape}"
             )
-        with exact_convolutions():
-            clips = [[self._chunk(chunk) for chunk in clip.split(CHUNK_FRAMES)] for clip in pixels.movedim(1, -1)]
+        clips = [[self._chunk(chunk) for chunk in clip.split(CHUNK_FRAMES)] for clip in pixels.movedim(1, -1)]
         return torch.stack([torch.cat(chunks) for chunks in clips]).movedim(-1, 1).float().contiguous()
 
     def encode(self, pixels: Tensor, generator: torch.Generator | None = None) -> Tensor:

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from vcore.decoding import exact_convolutions
+from vcore.decoding import encoding_convolutions
+from vcore.runtime import Runtime
 from vcore.stage import Field, Run, Stage, State
 from vcore_wan.config import VAEConfig
 from vcore_wan.encoders import encode_text
@@ -50,9 +51,9 @@ class EncodeText(Stage):
         state[TEXT] = Prompts(encode_text(request.prompt, "prompt", *tools), negative)
 
 
-def encode_pixels(vae: Any, pixels: Tensor) -> Tensor:
-    with exact_convolutions():
-        return vae.encode(pixels.to(vae.dtype)).latent_dist.mode().float()
+def encode_pixels(vae: Any, pixels: Tensor, runtime: Runtime) -> Tensor:
+    with encoding_convolutions(runtime):
+        return vae.encode(pixels.to(runtime.device, vae.dtype)).latent_dist.mode().float()
 
 
 def normalise(latents: Tensor, vae: VAEConfig) -> Tensor:
@@ -86,7 +87,7 @@ class EncodeImage(Stage):
         vae, request = run.part("vae_encoder"), run.request
         pixels = np.array(image.resize((request.width, request.height), Image.Resampling.LANCZOS))
         clip = (torch.from_numpy(pixels).to(run.runtime.device).float() / 255 * 2 - 1).movedim(-1, 0)[None, :, None]
-        return normalise(encode_pixels(vae, F.pad(clip, (0, 0, 0, 0, 0, frames - 1))), self.vae)
+        return normalise(encode_pixels(vae, F.pad(clip, (0, 0, 0, 0, 0, frames - 1)), run.runtime), self.vae)
 
     def run(self, state: State, run: Run) -> None:
         image = run.request.image

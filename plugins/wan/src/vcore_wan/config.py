@@ -11,6 +11,7 @@ from vcore.configs import Config
 class IndexConfig(Config):
     pipeline: str = pydantic.Field(alias="_class_name")
     boundary_ratio: float | None = pydantic.Field(None, ge=0, le=1)
+    transformer_2: tuple[object, ...] | None = None
     expand_timesteps: bool = False
 
 

@@ -48,6 +48,6 @@ def activate(x: Tensor, bias: Tensor | None, skip: Tensor | None, gamma: Tensor,
     _activate[(triton.cdiv(height * width, block_pixels),)](
         x, gamma if bias is None else bias, x if skip is None else skip, gamma, history, window,
         frames, height * width, int(bias is not None), int(skip is not None), int(keep),
-        channels, block_channels, block_pixels, num_warps=4,
+        channels, block_channels, block_pixels, num_warps=4, enable_fp_fusion=True,
     )  # fmt: skip
     return window

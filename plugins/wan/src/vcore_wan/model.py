@@ -40,7 +40,7 @@ _EXPERT_FOLDERS = ("transformer", "transformer_2")
 
 
 class WanOptions(Options):
-    """By default the checkpoint decides the sampler, and the VAE has the pipeline's precision."""
+    """By default the checkpoint decides the sampler, and the VAE decodes in the pipeline's precision."""
 
     sampler: Literal["scheduler", "dmd", "causal"] | None = None
     vae_dtype: Literal["float32", "bfloat16", "float16"] | None = None
@@ -61,8 +61,8 @@ class Wan(Model):
         super().__init__(checkpoint, options)
         index = IndexConfig.read(checkpoint, "model_index.json")
         self.vae = VAEConfig.read(checkpoint, "vae/config.json")
-        self.boundary = None if index.boundary_ratio is None else 1000 * index.boundary_ratio
-        folders = _EXPERT_FOLDERS[: 1 if self.boundary is None else 2]
+        two_experts = index.boundary_ratio is not None or any(index.transformer_2 or ())
+        folders = _EXPERT_FOLDERS[: 2 if two_experts else 1]
         self.experts = {folder: DiTConfig.read(checkpoint, f"{folder}/config.json") for folder in folders}
         self.dit = self.experts["transformer"]
         self.sampler = self.options.sampler or _SAMPLERS[index.pipeline]
@@ -79,6 +79,8 @@ class Wan(Model):
         if any(config != self.dit for config in self.experts.values()):
             raise VcoreError(f"{checkpoint.name}: transformer and transformer_2 must have the same configuration")
         self.task = tasks[self.dit.in_channels]
+        ratio = presets.BOUNDARIES.get(self.task, 0) if index.boundary_ratio is None else index.boundary_ratio
+        self.boundary = 1000 * ratio if two_experts else None
         if self.sampler == "causal" and self.task != "t2v":
             raise VcoreError(f"the causal sampler needs a text-to-video transformer, which {checkpoint.name} has not")
         self.causal: CausalOptions | None = None
@@ -98,6 +100,10 @@ class Wan(Model):
 
     def vae_dtype(self, runtime: Runtime) -> torch.dtype:
         return choose_dtype(self.options.vae_dtype or runtime.dtype)
+
+    def encoder_dtype(self) -> torch.dtype:
+        """In 16 bits the VAE's encoder moves the latents by over 1%, which a causal rollout then compounds."""
+        return choose_dtype(self.options.vae_dtype or torch.float32)
 
     @property
     def size_rule(self) -> SizeRule:
@@ -119,12 +125,18 @@ class Wan(Model):
         return [dataclasses.replace(preset, attention_options={"causal": blocks}) for preset in found]
 
     def checkpoint_settings(self) -> Mapping[str, Any]:
-        if self.sampler == "dmd":
-            # These models were distilled at one shift, whatever the scheduler file that they inherited says.
-            return presets.DMD_SETTINGS
-        shift, timesteps = scheduler_shift(self.checkpoint), presets.CAUSAL_TIMESTEPS[len(self.experts)]
-        settings = {"timesteps": timesteps, "guidance_scale": 1} if self.sampler == "causal" else {}
-        return settings if shift is None else {**settings, "flow_shift": shift}
+        shift = scheduler_shift(self.checkpoint)
+        published = presets.is_published(self.task, len(self.experts), self.dit.width)
+        return {} if shift is None or (published and shift == presets.CONVERTER_SHIFT) else {"flow_shift": shift}
+
+    def default_sampler(self) -> str:
+        return self.sampler
+
+    def sampler_settings(self, sampler: str) -> Mapping[str, Any]:
+        if sampler == "causal":
+            return {"timesteps": presets.CAUSAL_TIMESTEPS[len(self.experts)], "guidance_scale": 1}
+        # These models were distilled at one shift, whatever the scheduler file that they inherited says.
+        return presets.DMD_SETTINGS if sampler == "dmd" else {}
 
     def checkpoint_attention(self) -> str | None:
         if self.sampler == "causal":
@@ -154,10 +166,11 @@ class Wan(Model):
     def working_memory(self, request: Request, runtime: Runtime) -> Mapping[str, int]:
         # Both halves of the VAE work through a few frames at a time, and are widest in bytes at full resolution.
         pixels, itemsize = request.height * request.width, self.vae_dtype(runtime).itemsize
-        plane = pixels // (self.vae.patch_size or 1) ** 2 * itemsize
+        plane, encoding = pixels // (self.vae.patch_size or 1) ** 2, self.encoder_dtype().itemsize
+        width = self.vae.decoder_base_dim or self.vae.base_dim
         sizes = {
-            "decoder": (75 if self.vae.is_residual else 52) * plane * (self.vae.decoder_base_dim or self.vae.base_dim),
-            "vae_encoder": 70 * plane * self.vae.base_dim + 3 * itemsize * pixels * request.num_frames,
+            "decoder": (75 if self.vae.is_residual else 52) * plane * width * itemsize,
+            "vae_encoder": (70 * plane * self.vae.base_dim + 3 * pixels * request.num_frames) * encoding,
         }
         if self._blocks is None:
             return sizes
@@ -169,7 +182,7 @@ class Wan(Model):
         )
         together = sizes["decoder"] + kept * height * width * self.dit.width * runtime.dtype.itemsize
         return {
-            "vae_encoder": 70 * plane * self.vae.base_dim,
+            "vae_encoder": 70 * plane * self.vae.base_dim * encoding,
             "decoder": sizes["decoder"],
             **dict.fromkeys(EXPERTS, together),
         }
@@ -190,7 +203,7 @@ class Wan(Model):
         if self.sampler == "causal":  # Its file names a scheduler of FastVideo's own, and only its shift is used.
             del parts["scheduler"]
         if self.takes_image != "never":
-            parts["vae_encoder"] = encoders.vae_encoder(self.checkpoint, vae_dtype)
+            parts["vae_encoder"] = encoders.vae_encoder(self.checkpoint, self.encoder_dtype())
         if self.dit.image_dim:
             parts |= {
                 "image_processor": encoders.image_processor(),

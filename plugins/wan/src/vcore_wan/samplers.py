@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vcore.attention import Attention
 from vcore.few_steps import take_few_steps
-from vcore.sampling import Noise, draw_by_frame, guided, scheduler_step
+from vcore.sampling import Noise, draw_by_frame, guided, scheduler_steps
 from vcore.stage import LATENTS, NOISE, Run, Stage, State
 from vcore_wan.conditioning import IMAGE, TEXT, FirstFrame, Prompts
 from vcore_wan.dit import Context
@@ -87,10 +87,7 @@ class Scheduled(Sampler):
     def steps(self, latents: Tensor, velocity: Velocity) -> Iterator[Tensor]:
         run, request = velocity.run, velocity.request
         scheduler = run.part("scheduler")(request.num_inference_steps, request.flow_shift)
-        for step, timestep in enumerate(scheduler.timesteps):
-            prediction = velocity(latents, float(timestep), step)
-            latents = scheduler_step(scheduler, prediction, timestep, latents, run)
-            yield latents
+        return scheduler_steps(scheduler, latents, velocity, run)
 
 
 class DMDNoise(Noise):

@@ -56,7 +56,7 @@ class WanTrainable(Trainable):
         return ("vae_encoder", *(("image_processor", "image_encoder") if self.model.dit.image_dim else ()))
 
     def parts(self, runtime: Runtime) -> Mapping[str, Part]:
-        dtype = self.model.vae_dtype(runtime)
+        dtype = self.model.encoder_dtype()
         return {**self.model.parts(runtime), "vae_encoder": vae_encoder(self.model.checkpoint, dtype)}
 
     def experts(self) -> Mapping[str, tuple[float, float]]:
@@ -69,7 +69,7 @@ class WanTrainable(Trainable):
         return {TEXT: encode_text(text, "prompt", next(parts), next(parts), encoders.runtime.device)[0]}
 
     def encode_video(self, pixels: Tensor, encoders: Encoders) -> Tensor:
-        return conditioning.encode_pixels(encoders.parts["vae_encoder"], pixels[None].to(encoders.runtime.device))[0]
+        return conditioning.encode_pixels(encoders.parts["vae_encoder"], pixels[None], encoders.runtime)[0]
 
     def encode_image(self, pixels: Tensor, encoders: Encoders) -> Row:
         """I2V takes the first frame followed by mid-grey ones, and TI2V the frame alone."""
