@@ -2,7 +2,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import SMALL_FLAGS
 from vcore.testing import check_method
 
 BLOCKS = {"attention_options": {"frames_per_block": 1}}
@@ -20,7 +19,7 @@ def test_our_methods_resume_exactly(tiny, cli, method):
     options, keywords = OURS[method]
     if "data" in keywords:
         Path("prompts.txt").write_text("a ball\na red cube\n")
-        flags = "--trajectories", *SMALL_FLAGS, "--steps", 4
+        flags = "--trajectories", "--height", 32, "--width", 48, "--num-frames", 5, "--steps", 4, "--device", "cpu"
         assert cli("prepare", "prompts.txt", "-m", tiny(), "-o", keywords["data"], *flags)[0] == 0
     check_method(method, options, checkpoint=tiny(), **keywords)
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import vcore
-from tests.helpers import SMALL, SMALL_FLAGS, error
+from tests.helpers import SMALL, error
 from vcore import VcoreError
 from vcore.teacache import Schedule, TeaCache, TeaCacheOptions, choose_options
 from vcore_wan import presets
@@ -41,7 +41,7 @@ def test_a_skipped_step_adds_the_last_residual():
 
 
 def test_a_falling_polynomial_is_not_trusted_past_its_last_root():
-    [preset] = presets.fitting("t2v", 1, 1536, "scheduler")
+    [preset] = [preset for preset in presets.fitting("t2v", 1, 1536, "scheduler") if not preset.only_by_name]
     options = choose_options({}, preset.teacache, ["time_projection", "time_embedding"])
     assert (options.signal, options.threshold, options.first_steps) == ("time_projection", 0.08, 5)
     assert [Schedule(options, 50).must_run(10, change) for change in (0.01, 0.5)] == [False, True]
@@ -68,7 +68,8 @@ def test_a_checkpoint_without_coefficients_is_pointed_to_the_fit(tiny):
 
 
 def test_a_fit_gives_the_speed_up_that_it_reports(cli, tiny, passes):
-    common = ["a red ball", "-m", tiny(), *SMALL_FLAGS, "--steps", 12]
+    common = ["a red ball", "-m", tiny(), "--height", 32, "--width", 48, "--num-frames", 5, "--steps", 12]
+    common += ["--device", "cpu"]
     assert "4 is the most" in cli("teacache", "fit", *common, "--speed-up", 5)[2]
     code, out, err = cli("teacache", "fit", *common, "--speed-up", 1.5)
     assert code == 0 and len(passes) == 24, err
