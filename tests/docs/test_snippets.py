@@ -1,48 +1,53 @@
-"""Each snippet of the authors' pages runs here, or is an excerpt from the example, which has tests of its own."""
+"""Every snippet of every page runs here, or is checked as far as a CPU allows. One that no rule covers fails."""
 
-import re
-import shlex
 from pathlib import Path
 
 import pytest
-import torch
 
-from vcore.media.read import read_frames
-
-ROOT = Path(__file__).parents[2]
-GUIDES = ["docs/plugins.md", "docs/testing-plugins.md", "plugins/block-sparse/README.md"]
-SMALL = ["--height", 48, "--width", 64, "--num-frames", 5, "--steps", 2, "-o", "small.mp4"]
+from tests.docs.pages import PAGES, ROOT, Snippet, name_of, snippets
+from tests.docs.reader import Reader
 
 
-def snippets():
-    for page in GUIDES:
-        for number, (language, code) in enumerate(re.findall(r"```(\w*)\n(.*?)```", (ROOT / page).read_text(), re.S)):
-            yield pytest.param(language, code, id=f"{page}-{number}")
+@pytest.fixture
+def reader_in(hub, tiny, cli, commands, pip_install):
+    return lambda home: Reader(home, tiny(), cli, commands, pip_install)
 
 
-def stripped(code):
-    return "".join(f"\n{line.strip()}" for line in code.strip().splitlines()) + "\n"
+@pytest.mark.parametrize("page", [page for page in PAGES if any(snippets(page))], ids=name_of)
+def test_a_page_can_be_followed(page, reader_in):
+    reader = reader_in(page.parent if (page.parent / "pyproject.toml").exists() else ROOT)
+    for snippet in snippets(page):
+        try:
+            reader.follow(snippet)
+        except Exception as error:
+            error.add_note(f"in the snippet at {name_of(page)}:{snippet.line}\n{snippet.code}")
+            raise
 
 
-@pytest.mark.parametrize(("language", "code"), list(snippets()))
-def test_snippet(language, code, cli, pip_install, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # So that the default device is the CPU.
-    if code.startswith("# examples/"):
-        name, excerpt = code.removeprefix("# ").split("\n", 1)
-        for piece in excerpt.split("# ..."):
-            assert stripped(piece) in stripped((ROOT / name).read_text())
-    elif language == "python":
-        exec(code, {"__name__": "snippet"})
-    else:
-        for program, verb, *rest in map(shlex.split, code.splitlines()):
-            if program == "pytest":  # CI runs each new plugin's own tests.
-                assert any(Path(verb).glob("tests/test_*.py"))
-                continue
-            if (program, verb) == ("pip", "install"):
-                folder = Path(rest[-1].removesuffix("[test]"))
-                pip_install(folder.resolve() if folder.exists() else ROOT / folder)
-                continue
-            status, out, err = cli(verb, *rest, *SMALL * (verb == "run"))
-            assert (program, status) == ("vcore", 0), err
-        assert f"{rest[rest.index('--attention') + 1]} attention" in out + err
-        assert len(list(read_frames(Path("small.mp4")))) == 5
+def test_a_command_that_needs_a_gpu_runs_without_those_flags(reader_in):
+    code = "vcore run fox -m MODEL --quantize fp8 --max-memory 16GiB --device cuda --num-gpus 2 -o videos/fox.mp4"
+    reader_in(ROOT).follow(Snippet("sh", code, 1, ""))
+    assert Path("videos/fox.mp4").is_file()
+
+
+@pytest.mark.parametrize(
+    ("language", "code", "message"),
+    [
+        ("", "vcore plugins", "no rule for a snippet"),
+        ("sh", "make video && vcore plugins", "make: command not found"),
+        ("sh", "vcore walk", "no rule for vcore walk"),
+        ("sh", "vcore run fox --quantise fp8", "has no .*--quantise"),
+        ("sh", "vcore run fox --quantize fp7", "fp7"),
+        ("sh", "vcore run fox --max-memory plenty", "plenty"),
+        ("sh", "vcore run fox --height 1001", "1001"),
+        ("sh", "vcore train absent.yaml", "shows no config"),
+        ("sh", "pip install vcore", "not on PyPI"),
+        ("yaml", "stepz: 3", "stepz"),
+        ("yaml", "optimizer: {rate: 1}", "rate"),
+        ("python", "pipe.generate('a fox', height=1001)", "1001"),
+        ("python", "# core/src/vcore/__init__.py\nimport absent", "does not hold"),
+    ],
+)
+def test_a_wrong_snippet_fails(language, code, message, reader_in):
+    with pytest.raises(Exception, match=message):
+        reader_in(ROOT).follow(Snippet(language, code, 1, ""))

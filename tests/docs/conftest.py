@@ -1,0 +1,35 @@
+import huggingface_hub
+import pytest
+import torch
+
+from tests.docs import flags, inputs
+
+
+@pytest.fixture(scope="session")
+def commands():
+    return flags.vcore_commands()
+
+
+@pytest.fixture(scope="session")
+def published():
+    """The folders of the hub ids that have been asked for."""
+    return {}
+
+
+@pytest.fixture
+def hub(published, tiny, request, tmp_path, tmp_path_factory, monkeypatch):
+    """Resolves each hub id to a tiny checkpoint of its kind, on a machine without a GPU."""
+
+    def download(repo, **_):
+        for family in ("hunyuan", "stepvideo"):
+            if family in repo.lower():
+                return request.getfixturevalue(family)
+        assert "Wan" in repo, f"no tiny checkpoint stands for {repo}"
+        if repo not in published:
+            published[repo] = inputs.publish_wan(repo, tiny, tmp_path_factory.mktemp("commit"))
+        return published[repo]
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("VCORE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
