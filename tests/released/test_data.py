@@ -45,8 +45,8 @@ def test_every_row_opens():
 
 def test_a_step_trains(tmp_path):
     train("demo", tmp_path, data=HERE / "set", steps=1)
-    [step] = [line for line in metrics(tmp_path / "out") if "loss" in line]
-    assert 0 < step["loss"] < math.inf
+    [step] = metrics(tmp_path / "out")
+    assert 0 < step["student/loss"] < math.inf
 
 
 def test_a_rerun_keeps_a_whole_set(rerun):

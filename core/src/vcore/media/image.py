@@ -75,7 +75,7 @@ def _open(file: BinaryIO) -> Image.Image:
     if head[4:8] == b"ftyp" and any(brand in head[8 : int.from_bytes(head[:4])] for brand in _HEIC_BRANDS):
         from pillow_heif import HeifImageFile
 
-        return HeifImageFile(file)
+        return HeifImageFile(file)  # type: ignore[no-untyped-call]
     Image.init()
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
         return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])

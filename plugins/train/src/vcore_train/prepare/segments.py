@@ -20,7 +20,7 @@ _COLUMNS = (
     ("start_ms", "end_ms", 1000),
     ("start_frame", "end_frame", None),
 )
-_NUMBER = re.compile(r"[0-9]{1,12}(\.[0-9]*)?|\.[0-9]+")
+_NUMBER = re.compile(r"(\d{1,12}(\.\d*)?|\.\d+)([eE][+-]?0*\d)?")
 _CLOCK = re.compile(r"(?:([0-9]{1,4}):)?([0-9]{1,4}):([0-5][0-9](?:[.,][0-9]+)?)")
 
 

@@ -40,7 +40,9 @@ def _rows(path: Path, caption_column: str | None) -> Iterator[tuple[str, dict[st
     except VcoreError as error:
         if "needs a header row" in str(error):
             column = caption_column or "caption, text or prompt"
-            raise VcoreError(f"{path} needs a header row with a column named {column}. {_ADVICE}") from None
+            raise VcoreError(
+                f"{path} needs a header row with a column named {column}, and no title above it. {_ADVICE}"
+            ) from None
         raise VcoreError(f"{error}. {_ADVICE}" if "column for prompt" in str(error) else error) from None
     renamed = path.suffix.lower() in (".csv", ".tsv")
     for place, record in records:
