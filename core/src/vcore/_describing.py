@@ -12,7 +12,7 @@ from PIL import Image
 from vcore.digests import file_digest
 from vcore.files import user_path
 from vcore.lora import Lora
-from vcore.lora._dialects import locate
+from vcore.lora._files import locate
 
 
 def describe_file(path: str | os.PathLike[str]) -> dict[str, str]:

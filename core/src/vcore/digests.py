@@ -13,7 +13,7 @@ from vcore.files import atomic_write, cache_folder
 
 __all__ = ["file_digest", "file_digests"]
 
-_LEAST_BYTES_TO_REMEMBER = 1 << 20
+_LEAST_BYTES_TO_REMEMBER = 64 << 10
 # Some file systems keep times to two seconds, so a younger file could change again without getting a new time.
 _LEAST_AGE_SECONDS = 2
 

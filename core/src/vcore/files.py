@@ -21,6 +21,7 @@ __all__ = [
     "LFS_POINTER",
     "atomic_folder",
     "atomic_write",
+    "cache_folder",
     "check_version",
     "check_writable",
     "read_json",

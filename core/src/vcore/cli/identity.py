@@ -3,7 +3,8 @@
 import json
 from collections.abc import Collection
 
-from vcore.lora._dialects import locate, peft_settings
+from vcore.lora._alpha import peft_settings
+from vcore.lora._files import locate
 from vcore.pipeline import Pipeline
 from vcore.request import Request
 

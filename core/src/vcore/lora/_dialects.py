@@ -15,8 +15,6 @@ from vcore.lora._files import locate
 from vcore.tensorfile import read_header
 from vcore.weights import read_tensor
 
-__all__ = ["FIRST_EXPERT", "WHOLE", "Layer", "has_whole_tensors", "locate", "peft_settings", "read_layers", "split_key"]
-
 MAX_BYTES = 16 << 30
 # Unlike `transformer`, which is the usual prefix for any DiT, this means the first one alone.
 FIRST_EXPERT = "transformer_1"
