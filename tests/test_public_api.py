@@ -20,7 +20,8 @@ vcore.embeddings: rope_table timestep_features
 vcore.errors: Cancelled CheckFailed OutOfMemory Problem VcoreError listing suggest
 vcore.few_steps: FewStepRequest StepsOptions Timesteps counting_steps few_step_settings nearest_level take_few_steps
     warped
-vcore.files: LFS_ADVICE LFS_POINTER atomic_folder atomic_write cache_folder check_version check_writable read_json read_text
+vcore.files: LFS_ADVICE LFS_POINTER atomic_folder atomic_write cache_folder check_version check_writable read_json
+    read_text
     user_path
 vcore.flow: FlowModel FlowOptions Velocity with_guidance
 vcore.hopper: Kernel attend_resources available by_token compile_kernel tensor_map token_source
@@ -49,7 +50,8 @@ vcore.tensorfile: FLOATS NUMBERS StoredTensor read_header read_metadata
 vcore.testing: check_backend check_method check_model check_stage check_validator masked_attention
 vcore.tokens: read_tokenizer token_batch
 vcore.trainable: LATENT STATES STATE_TIMESTEPS Causality Encoders Row Shapes Trainable expect_shapes
-vcore.training: Batch CausalNetwork Loss Network Role Rollout StepwiseBackend Task TrainingMethod make_method noise_level shifted
+vcore.training: Batch CausalNetwork Loss Network Role Rollout StepwiseBackend Task TrainingMethod make_method
+    noise_level shifted
 vcore.validator: Validator
 vcore.video: Stream Video
 vcore.weights: check_tensors load_weights read_tensor write_tensors

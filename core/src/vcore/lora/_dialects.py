@@ -11,7 +11,6 @@ from torch import Tensor
 from vcore._single_file import is_marker, unwrapped
 from vcore.errors import VcoreError
 from vcore.lora._alpha import for_folder, peft_settings, scale
-from vcore.lora._files import locate
 from vcore.tensorfile import read_header
 from vcore.weights import read_tensor
 
