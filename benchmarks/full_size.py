@@ -75,7 +75,7 @@ def wan(folder: Path, dit: Mapping[str, int] = DIT) -> Path:
 def peer_of(pipe: vcore.Pipeline, model: torch.nn.Module, dtype: torch.dtype | None = None) -> torch.nn.Module:
     """A diffusers model from the meta device, on the DiT's weights. It may have fewer blocks."""
     ours = dict(pipe.part("dit").named_parameters())
-    stored = pipe._parts.targets["dit"].namings["diffusers"].to_stored(ours)
+    stored = pipe._engine.store.targets["dit"].namings["diffusers"].to_stored(ours)
     exact = model._keep_in_fp32_modules or ()
 
     def converted(name: str) -> torch.Tensor:

@@ -19,7 +19,7 @@ from tests.hunyuan.tiny import save_pipeline
 from vcore.attention import Attention, AttentionBackend, Case
 from vcore.dense import Dense
 from vcore_attn_sta.backend import STA, STAOptions
-from vcore_hunyuan.config import DiTConfig
+from vcore_hunyuan.spec import DiTConfig
 
 SIZE = {"num_frames": 117, "height": 768, "width": 1280}
 SMALL = {"num_frames": 9, "height": 256, "width": 384}

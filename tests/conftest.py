@@ -83,7 +83,7 @@ def cli(capsys, tmp_path, monkeypatch):
 @pytest.fixture
 def install(tmp_path, monkeypatch):
     """Makes a one-module distribution discoverable, as pip would."""
-    from vcore._registry import registry
+    from vcore._engine.registry import registry
 
     site, names = tmp_path / "site", []
     site.mkdir()

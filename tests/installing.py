@@ -6,7 +6,7 @@ import tomllib
 
 import pytest
 
-from vcore._registry import registry
+from vcore._engine.registry import registry
 
 
 def register(site, name, entry_points):

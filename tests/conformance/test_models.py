@@ -35,7 +35,7 @@ def toy(scaffold, cli):
 
 
 BRANCHES = "[run.attention(geometry, negative) for negative in (False, True)]"
-SIGNALS = "class Toy(Model):", 'class Toy(Model):\n    teacache_signals = ("time",)'
+SIGNALS = "class Toy(Model):", 'class Toy(Model):\n    cache_signals = ("time",)'
 BROKEN = {
     "preset base break `size_rule`.*height: expected a multiple of 8": ('"height": 64', '"height": 60'),
     "name map 'names' of the part 'dit'.*norm_k.weight.* did not come back": (
@@ -74,7 +74,7 @@ BROKEN = {
         "request.num_frames, request.height // STRIDE, request.width // STRIDE",
     ),
     "never called `run.step`": ('run.step(step + 1, steps, "latents", latents)', "pass"),
-    "`teacache_signals` promises time": SIGNALS,
+    "`cache_signals` promises time": SIGNALS,
     "to `attention.through`": (*SIGNALS, "attention.through(blocks, x, {})", "blocks(x)"),
 }
 

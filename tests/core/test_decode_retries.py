@@ -10,9 +10,9 @@ from safetensors.torch import save_file
 
 import vcore
 from tests.helpers import SMALL, SMALL_FLAGS, error
-from vcore._tiles import decode_in_tiles
+from vcore.decoding._tiles import decode_in_tiles
 from vcore.media.metrics import similarity
-from vcore_wan.decoder import WanDecoder
+from vcore_wan.vae.decoder import WanDecoder
 
 
 @pytest.fixture

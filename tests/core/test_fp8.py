@@ -33,7 +33,7 @@ def test_each_row_has_its_own_scale():
 @needs_fp8
 @pytest.mark.parametrize(("width", "gelu"), [(48, False), (256, True), (1536, False), (8960, True)])
 def test_the_kernel_quantises_as_pytorch_does(width, gelu):
-    from vcore import _triton_fp8
+    from vcore.layers import _triton_fp8
 
     x = 3 * torch.randn(2, 5, width, device=DEVICE).bfloat16()
     expected = _fp8.quantise(F.gelu(x.float(), approximate="tanh") if gelu else x)
@@ -43,7 +43,7 @@ def test_the_kernel_quantises_as_pytorch_does(width, gelu):
 @needs_fp8
 @torch.no_grad()
 def test_a_norm_hands_its_quantised_result_to_the_next_layer_unless_it_was_changed():
-    from vcore import _triton_fp8
+    from vcore.layers import _triton_fp8
 
     norm, exact = AddNorm(96, 1e-6), FeedForward(96, 160).to(DEVICE, torch.bfloat16)
     norm.feeds_fp8, layer = True, _fp8._converted(exact)

@@ -1,6 +1,6 @@
 import pytest
 
-from vcore._memory import GIB, host_room
+from vcore._engine.memory import GIB, host_room
 
 V2 = {
     "proc/self/cgroup": "0::/job/step\n",

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 import vcore
 from tests.helpers import DEVICE, SMALL, SMALL_FLAGS, picture
 from vcore import _memory
-from vcore._placement import Demand, Footprint, Placement, spread
-from vcore._streaming import BlockStream
+from vcore._engine.offloading import BlockStream
+from vcore._engine.placement import Footprint, MemoryEstimate, Placement, spread
 
 GIB = 2**30
 # Wan2.2 A14B at 480p, roughly.
 DIT = Footprint(27 * GIB, (GIB * 2 // 3,) * 40, is_dit=True)
-DEMAND = Demand(
+DEMAND = MemoryEstimate(
     {"text": Footprint(11 * GIB, (GIB * 3 // 8,) * 24), "dit": DIT, "dit_2": DIT, "vae": Footprint(GIB // 4)},
     [["text"], [], ["dit", "dit_2"], ["vae"]],
     {"dit": 5 * GIB, "dit_2": 5 * GIB, "vae": 4 * GIB},

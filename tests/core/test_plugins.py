@@ -189,7 +189,7 @@ def test_a_plugin_adds_a_command_a_checkpoint_a_stage_and_a_validator(install, c
 
 
 def test_a_training_method_is_found_and_drives_a_dit(install, tiny):
-    from vcore._selection import make
+    from vcore._engine.resolve import make
     from vcore.attention import Attention, Case, Geometry
     from vcore.dense import Dense
     from vcore.training import Batch

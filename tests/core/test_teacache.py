@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from vcore.teacache import Schedule, TeaCache, TeaCacheOptions, choose_options
 
 import vcore
 from tests.helpers import SMALL, error
 from vcore import VcoreError
-from vcore.teacache import Schedule, TeaCache, TeaCacheOptions, choose_options
 from vcore_wan import presets
 from vcore_wan.dit import Block
 

@@ -16,8 +16,8 @@ from tests.helpers import SMALL, SMALL_FLAGS, edit_json, picture
 from vcore import VcoreError
 from vcore.runtime import Runtime
 from vcore_hunyuan import names
-from vcore_hunyuan.config import DiTConfig
 from vcore_hunyuan.dit import HunyuanDiT
+from vcore_hunyuan.spec import DiTConfig
 
 LLAMA = {"vocab_size": 128320, "intermediate_size": 14336, "num_key_value_heads": 8, "rope_theta": 500000.0}
 LLAMA |= {"rope_scaling": None, "torch_dtype": "float16", "transformers_version": "4.46.3"}
@@ -42,7 +42,7 @@ def published(tmp_path, monkeypatch):
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(json.dumps(content))
-    monkeypatch.setattr("vcore._hub.fetch", lambda *_: tmp_path)
+    monkeypatch.setattr("vcore.checkpoint._hub.fetch", lambda *_: tmp_path)
     return tmp_path
 
 

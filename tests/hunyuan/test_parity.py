@@ -11,7 +11,7 @@ from tests.helpers import DEVICE, error, levels_apart
 from vcore import _fp8
 from vcore.decoding import to_uint8
 from vcore.runtime import Runtime
-from vcore_hunyuan.samplers import embedded_guidance
+from vcore_hunyuan.denoiser import embedded_guidance
 
 # A guidance of 4000 is the same number in every precision.
 SETTINGS = {

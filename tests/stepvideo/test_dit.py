@@ -12,8 +12,8 @@ from vcore import _fp8
 from vcore.attention import Attention, Case, Geometry
 from vcore.dense import Dense
 from vcore.runtime import Runtime
-from vcore_stepvideo.config import DiTConfig
 from vcore_stepvideo.dit import StepVideoDiT
+from vcore_stepvideo.spec import DiTConfig
 
 EXACT = {"device": DEVICE, "dtype": "float32"}
 # A grid of 3 x 5 x 6, which both sparse backends reorder.

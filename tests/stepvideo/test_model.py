@@ -47,7 +47,7 @@ def test_either_layout_fetches_only_what_it_needs(folder, pipe, tmp_path, monkey
             shutil.copy(folder / name, snapshot / name)
         return snapshot
 
-    monkeypatch.setattr("vcore._hub.fetch", fetch)
+    monkeypatch.setattr("vcore.checkpoint._hub.fetch", fetch)
     fetched = vcore.load("stepfun-ai/stepvideo-t2v", device=pipe.runtime.device, dtype="float32")
     assert sent == needed
     assert (fetched.generate("a cat", **SMALL).frames == pipe.generate("a cat", **SMALL).frames).all()
@@ -62,8 +62,8 @@ def test_either_layout_fetches_only_what_it_needs(folder, pipe, tmp_path, monkey
     ],
 )
 def test_each_published_checkpoint_gets_its_preset(tmp_path, monkeypatch, hub_id, expected):
-    monkeypatch.setattr("vcore._hub.fetch", lambda *_: save_configs(tmp_path, {}, None, {}, {}))
-    monkeypatch.setattr("vcore._hub.tensor_names", lambda *_: [])
+    monkeypatch.setattr("vcore.checkpoint._hub.fetch", lambda *_: save_configs(tmp_path, {}, None, {}, {}))
+    monkeypatch.setattr("vcore.checkpoint._hub.tensor_names", lambda *_: [])
     pipe = vcore.Pipeline(hub_id)
     request = pipe.request("a cat")
     assert (request.num_inference_steps, request.guidance_scale, request.flow_shift) == expected

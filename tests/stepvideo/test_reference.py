@@ -19,9 +19,9 @@ from vcore.runtime import Runtime
 from vcore.stage import Stage, replace
 from vcore_stepvideo import vae_layers
 from vcore_stepvideo.conditioning import TEXT, Prompts
+from vcore_stepvideo.denoiser import euler, schedule
 from vcore_stepvideo.encoders import Text
 from vcore_stepvideo.model import StepVideo
-from vcore_stepvideo.samplers import euler, schedule
 
 pytestmark = pytest.mark.reference
 

@@ -8,10 +8,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tests.helpers import DEVICE, error
 from tests.stepvideo.tiny import VAE
 from vcore import VcoreError
-from vcore_stepvideo.config import VAEConfig
-from vcore_stepvideo.decoder import StepVideoDecoder
-from vcore_stepvideo.vae_encoder import StepVideoEncoder
-from vcore_stepvideo.vae_layers import GroupNorm, to_channels_last
+from vcore_stepvideo.spec import VAEConfig
+from vcore_stepvideo.vae.decoder import StepVideoDecoder
+from vcore_stepvideo.vae.encoder import StepVideoEncoder
+from vcore_stepvideo.vae.layers import GroupNorm, to_channels_last
 
 
 @pytest.mark.parametrize(("dtype", "most"), [(torch.float32, 1e-4), (torch.bfloat16, 4e-3)])

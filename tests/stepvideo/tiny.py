@@ -10,12 +10,12 @@ from safetensors.torch import save_file
 from transformers import BertConfig, BertModel
 
 from vcore_stepvideo import names
-from vcore_stepvideo.config import DiTConfig, LLMConfig, VAEConfig
-from vcore_stepvideo.decoder import StepVideoDecoder
 from vcore_stepvideo.dit import StepVideoDiT
 from vcore_stepvideo.presets import NEGATIVE_MAGIC, POSITIVE_MAGIC
+from vcore_stepvideo.spec import DiTConfig, LLMConfig, VAEConfig
 from vcore_stepvideo.step_llm import StepLLM
-from vcore_stepvideo.vae_encoder import StepVideoEncoder
+from vcore_stepvideo.vae.decoder import StepVideoDecoder
+from vcore_stepvideo.vae.encoder import StepVideoEncoder
 
 SMALL = {"height": 32, "width": 48, "num_frames": 17, "num_inference_steps": 2, "seed": 0}
 SMALL_FLAGS = ["--height", 32, "--width", 48, "--num-frames", 17, "--steps", 2, "--device", "cpu"]

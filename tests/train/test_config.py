@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import vcore
 from tests.train import runs
-from vcore._selection import make
+from vcore._engine.resolve import make
 from vcore.training import make_method
 from vcore_train.config_file import load_config, save_config
 

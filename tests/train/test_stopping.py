@@ -132,5 +132,6 @@ def test_overwriting_on_a_full_disk_keeps_the_earlier_run(tiny, tmp_path, cli):
     before = runs.contents(out)
     with files_up_to(100):
         code, _, err = cli("train", config, "--overwrite")
-    assert (code, err) == (1, f"error: cannot write {out / 'resolved.yaml'}: File too large\n")
+    assert (code, err.splitlines()[-1]) == (1, f"error: cannot write {out / 'resolved.yaml'}: File too large")
+    assert "Traceback" not in err
     assert runs.contents(out) == before

@@ -16,9 +16,9 @@ from tests.wan.masked import Masked, handle
 from vcore.attention import Call
 from vcore.dense import Dense
 from vcore.stage import Stage, insert
-from vcore_wan.causal_attention import CLIP_FRAMES, ROLLOUT, Causal, CausalOptions
+from vcore_wan.causal.attention import CLIP_FRAMES, ROLLOUT, Causal, CausalOptions
+from vcore_wan.causal.replay import Replay
 from vcore_wan.dit import WanDiT
-from vcore_wan.replay import Replay
 
 SIZE = {"height": 32, "width": 48, "num_frames": 29, "seed": 0}
 LAYOUTS = [

@@ -5,8 +5,8 @@ from tests.helpers import DEVICE, KERNEL_DTYPES, error
 from tests.wan.tiny import make_vae
 from vcore.layers import fuse
 from vcore_wan import names
-from vcore_wan.config import VAEConfig
-from vcore_wan.decoder import WanDecoder
+from vcore_wan.spec import VAEConfig
+from vcore_wan.vae.decoder import WanDecoder
 
 
 def decoder_of(vae, dtype, fused):

@@ -59,7 +59,7 @@ def configs(folder, net, index, shift=3.0):
 @pytest.mark.parametrize("hub_id", BY_ARCHITECTURE | BY_ID)
 def test_each_published_checkpoint_gets_its_publishers_settings(tmp_path, monkeypatch, hub_id):
     net, index, expected, negative = (BY_ARCHITECTURE | BY_ID)[hub_id]
-    monkeypatch.setattr("vcore._hub.fetch", lambda *_: configs(tmp_path, net, index))
+    monkeypatch.setattr("vcore.checkpoint._hub.fetch", lambda *_: configs(tmp_path, net, index))
     for source in (hub_id, tmp_path) if hub_id in BY_ARCHITECTURE else (hub_id,):
         pipe = vcore.Pipeline(source)
         request = pipe.request("", image=picture(*expected[1:3]) if pipe.model.takes_image == "always" else None)
@@ -77,7 +77,7 @@ def test_the_order_of_defaults(tmp_path, monkeypatch):
         return vcore.Pipeline(source, **options).defaults().flow_shift
 
     hub_id, folder = "Wan-AI/Wan2.1-T2V-14B-Diffusers", configs(tmp_path, "14B", {}, shift=7)
-    monkeypatch.setattr("vcore._hub.fetch", lambda *_: folder)
+    monkeypatch.setattr("vcore.checkpoint._hub.fetch", lambda *_: folder)
     assert (shift(folder), shift(folder, preset="wan2.1-t2v-14b"), shift(hub_id)) == (7, 5, 5)
     (folder / "vcore.json").write_text('{"version": 1, "flow_shift": 3}')
     assert (shift(folder), shift(hub_id)) == (3, 3)

@@ -13,10 +13,10 @@ import vcore
 from tests.helpers import SMALL, edit_json, error, picture
 from vcore.checkpoint import Checkpoint
 from vcore_wan import names
-from vcore_wan.config import DiTConfig, VAEConfig
-from vcore_wan.decoder import WanDecoder
 from vcore_wan.dit import WanDiT
 from vcore_wan.model import Wan
+from vcore_wan.spec import DiTConfig, VAEConfig
+from vcore_wan.vae.decoder import WanDecoder
 
 NETS = {
     "1.3B": {"num_attention_heads": 12, "num_layers": 30, "ffn_dim": 8960},

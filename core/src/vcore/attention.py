@@ -2,19 +2,32 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from vcore.errors import VcoreError
+from vcore.latents import Latents
 from vcore.options import Configurable
 from vcore.parallel import _ulysses
 from vcore.parallel.groups import ALONE, Group, shares
 
-__all__ = ["Attention", "AttentionBackend", "Call", "Case", "Geometry", "Plan", "SelfAttention"]
+__all__ = [
+    "Attention",
+    "AttentionBackend",
+    "Blocks",
+    "CachedPass",
+    "Call",
+    "Case",
+    "Geometry",
+    "Plan",
+    "SelfAttention",
+    "run_blocks",
+]
 
 
 @dataclass(frozen=True)
@@ -69,7 +82,8 @@ class Call:
     `hidden` is the input of their projections, [batch, tokens, width]. `weights` is the module that the backend made
     for this layer. `head_offset` is the model's number for the first head given. `state` lasts for one request, CFG
     branch and expert. `negative` tells the negative prompt's branch from the prompt's. `per_token` is the
-    backend's own `per_token`, for the same tokens and heads as the queries.
+    backend's own `per_token`, for the same tokens and heads as the queries. `sigma` is the noise level, or None in
+    training. `expert` counts a model's DiTs from 0.
     """
 
     plan: Plan
@@ -81,6 +95,8 @@ class Call:
     state: dict[Any, Any]
     negative: bool = False
     per_token: Tensor | None = None
+    sigma: float | None = None
+    expert: int = 0
 
 
 class AttentionBackend(Configurable, ABC):
@@ -125,22 +141,35 @@ class AttentionBackend(Configurable, ABC):
         """
 
 
-Shortcut = Callable[[Callable[[Tensor], Tensor], Tensor, Mapping[str, Tensor], int], Tensor]
+Hidden = TypeVar("Hidden", Tensor, Latents)
+Blocks = Sequence[Callable[[Any], Any]]
+CachedPass = Callable[[Blocks, Any, Mapping[str, Tensor], int], Any]
 """Stands in for a DiT's blocks, given the arguments of `Attention.through` and the step."""
+
+
+def run_blocks(blocks: Blocks, x: Hidden) -> Hidden:
+    for block in blocks:
+        x = block(x)
+    return x
 
 
 @dataclass
 class Attention:
-    """A backend and its plan, bound to one request, CFG branch and expert. The sampler sets `step`."""
+    """A backend and its plan, bound to one request, branch and expert. The denoiser sets `step` and `sigma`."""
 
     backend: AttentionBackend
     plan: Plan
     step: int = 0
     state: dict[Any, Any] = field(default_factory=dict)
-    shortcut: Shortcut | None = None
+    cache: CachedPass | None = None
     negative: bool = False
     ranks: Group = ALONE
     """Those that share the video tokens."""
+    sigma: float | None = None
+    expert: int = 0
+    skipped_layers: Collection[int] = ()
+    mix: Callable[[Tensor, Tensor], Tensor] | None = None
+    """If set, cross-attention reads the negative prompt too, and gives this of the prompt's result and that one's."""
 
     @property
     def _video_tokens(self) -> int:
@@ -153,9 +182,16 @@ class Attention:
             x.narrow(dim, *span) if self.plan.order is None else x.index_select(dim, self.plan.order.narrow(0, *span))
         )
 
-    def through(self, blocks: Callable[[Tensor], Tensor], x: Tensor, signals: Mapping[str, Tensor]) -> Tensor:
-        """`blocks(x)`, unless TeaCache judges by one of the model's `signals` that it can be skipped."""
-        return blocks(x) if self.shortcut is None else self.shortcut(blocks, x, signals, self.step)
+    def through(self, blocks: Blocks | Callable[[Hidden], Hidden], x: Hidden, signals: Mapping[str, Tensor]) -> Hidden:
+        """`x` after each of `blocks` in turn, less what guidance skips or a step cache knows from the `signals`.
+
+        One function may stand for all the blocks, but then none can be skipped or cached alone.
+        """
+        blocks = blocks if isinstance(blocks, Sequence) else [blocks]
+        if self.skipped_layers and len(blocks) != self.plan.case.geometry.layers:
+            raise VcoreError("this model's layers cannot be skipped, since its DiT does not list them to `through`")
+        blocks = [block for layer, block in enumerate(blocks) if layer not in self.skipped_layers]
+        return run_blocks(blocks, x) if self.cache is None else self.cache(blocks, x, signals, self.step)
 
     def leave(self, x: Tensor, dim: int = 1) -> Tensor:
         """Undo `enter`."""
@@ -180,7 +216,8 @@ class SelfAttention(nn.Module):
 
         def attend(inputs: Sequence[Tensor], first_head: int) -> Tensor:
             where = attention.plan, attention.step, self.layer
-            call = Call(*where, hidden, weights, first_head, attention.state, attention.negative, *inputs[3:])
+            branch = attention.state, attention.negative, inputs[3] if extra is not None else None
+            call = Call(*where, hidden, weights, first_head, *branch, attention.sigma, attention.expert)
             return backend.attend(inputs[0], inputs[1], inputs[2], call)
 
         if ranks.size == 1:

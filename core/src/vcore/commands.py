@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from vcore import parallel
+from vcore._engine.registry import hints, registry
 from vcore.cli import HELP_SETTINGS
+from vcore.cli.config import VERSION as CONFIG_VERSION
 from vcore.cli.config import flag, gather, read_config, setting_name
 from vcore.cli.ranks import on_ranks
 from vcore.cli.records import read_records
@@ -21,15 +23,18 @@ if TYPE_CHECKING:
     from vcore.request import Request
 
 __all__ = [
+    "CONFIG_VERSION",
     "Flags",
     "beside",
     "counting",
     "denoise",
+    "first_party_packages",
     "flag",
     "group",
     "identity",
     "on_ranks",
     "prepare",
+    "provider",
     "read_config",
     "read_records",
     "requests_for",
@@ -60,7 +65,7 @@ class Flags:
     SpSize = Annotated[int | None, flag(help="How many ranks share a video's tokens; chosen if not given.")]
     TpSize = Annotated[int | None, flag(help="Only 1: there is no tensor parallelism.")]
     Assignments = Annotated[list[str] | None, flag("--set", metavar="NAME=VALUE", help="Any setting of `vcore run`.")]
-    Config = Annotated[list[Path] | None, flag(metavar="FILE", help="Settings in YAML, JSON or TOML; flags win.")]
+    Config = Annotated[list[Path] | None, flag(metavar="FILE", help="YAML, JSON, TOML, or a video to make again.")]
     Overwrite = Annotated[bool, flag("--overwrite", help="Replace existing files.")]
 
 
@@ -89,9 +94,8 @@ def prepare(given: Mapping[str, Any], **fixed: Any) -> tuple["Pipeline", list["R
     words = given.get("words") or ([prompt] if prompt else [])
     if not words and not file:
         raise VcoreError("give one or more prompts, each in quotes, or --prompts FILE")
-    for name in (*fixed, *(f"{name}_options" for name in fixed)):
-        if values.get(name):
-            raise VcoreError(f"this command sets {name} itself, so leave it out")
+    if taken := [name for name in fixed if values.get(name) or values.get(f"{name}_options")]:
+        raise VcoreError(f"this command sets {taken[0]} itself, so leave it out")
 
     from vcore.cli.setup import make_pipeline, prompt_rows, requests_of
 
@@ -129,11 +133,17 @@ def counting(title: str, total: int) -> Iterator[Callable[[int], None]]:
 
 def identity(pipe: "Pipeline", requests: Iterable["Request"], ignoring: Iterable[str] = ()) -> list[str]:
     """For each request a digest of all that decides its video, by which a rerun can recognise finished work."""
-    from vcore.cli.identity import AskedFor
-    from vcore.cli.naming import digest
+    digest = pipe.digests(tuple(ignoring))
+    return [digest(request)[:12] for request in requests]
 
-    asked_for = AskedFor(pipe)
-    return [digest(asked_for(request, tuple(ignoring))) for request in requests]
+
+def first_party_packages() -> list[str]:
+    return list(hints()["packages"])
+
+
+def provider(kind: str, name: str) -> str | None:
+    """The installed or first-party package that has a component, such as the "sampler" euler."""
+    return next((plugin.distribution for plugin, _ in registry().claims(kind).get(name, ())), hints()[kind].get(name))
 
 
 def denoise(pipe: "Pipeline", request: "Request") -> None:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 from vcore.attention import AttentionBackend, Geometry
 from vcore.checkpoint import Checkpoint
 from vcore.errors import Problem, VcoreError
+from vcore.latents import VIDEO
 from vcore.options import Configurable, Options
 from vcore.parts import Part
 from vcore.request import Request
@@ -50,7 +51,7 @@ class SizeRule:
 class Preset:
     """What a checkpoint's publisher recommends. `settings` holds defaults for the request.
 
-    `attention_options` holds defaults by backend, and `teacache` published fits as TeaCache's options, the usual first.
+    `attention_options` holds defaults by backend, and `cache_options` published sets by step cache, the usual first.
     A preset that is `only_by_name` is taken for its hub ids and on request, and never guessed for a folder.
     """
 
@@ -58,7 +59,7 @@ class Preset:
     settings: Mapping[str, Any]
     hub_ids: tuple[str, ...] = ()
     attention_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    teacache: Sequence[Mapping[str, Any]] = ()
+    cache_options: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)
     only_by_name: bool = False
 
 
@@ -66,7 +67,7 @@ class Model(Configurable, ABC):
     """Made from a checkpoint's configuration files alone; no weights are read until its parts load."""
 
     request_type: ClassVar[type[Request]] = Request
-    teacache_signals: ClassVar[tuple[str, ...]] = ()
+    cache_signals: ClassVar[tuple[str, ...]] = ()
     """The names of the signals that the DiT passes to `Attention.through`."""
     trainable_type: ClassVar[type[Trainable] | None] = None
 
@@ -95,8 +96,12 @@ class Model(Configurable, ABC):
         """Defaults that the checkpoint's own files give, such as its scheduler's shift."""
         return {}
 
-    def default_sampler(self) -> str | None:
+    def default_sampler(self) -> str:
         """The sampler that the checkpoint's own files call for."""
+        return "euler"
+
+    def scheduler_sigmas(self, steps: int) -> Sequence[float] | None:
+        """The noise levels that its pipeline hands to a diffusers scheduler, or None to leave them to that."""
         return None
 
     def sampler_settings(self, sampler: str) -> Mapping[str, Any]:
@@ -105,6 +110,10 @@ class Model(Configurable, ABC):
 
     def checkpoint_attention(self) -> str | None:
         """The backend that the checkpoint was trained for, if its tensors show one."""
+        return None
+
+    def required_attention(self) -> str | None:
+        """The backend without which its sampler cannot work. It outranks the one in vcore.json."""
         return None
 
     def use_attention(self, backend: AttentionBackend) -> None:
@@ -121,6 +130,14 @@ class Model(Configurable, ABC):
     @abstractmethod
     def latent_shape(self, request: Request) -> tuple[int, ...]:
         """The shape of `video.latents`."""
+
+    def latent_shapes(self, request: Request) -> Mapping[str, tuple[int, ...]]:
+        """By stream. A model with sound adds its "audio"."""
+        return {VIDEO: self.latent_shape(request)}
+
+    def flow_shifts(self, request: Request) -> Mapping[str, float]:
+        """By stream."""
+        return dict.fromkeys(self.latent_shapes(request), request.flow_shift or 1)
 
     @abstractmethod
     def geometry(self, request: Request) -> Geometry: ...
@@ -155,4 +172,4 @@ class Model(Configurable, ABC):
 
     @abstractmethod
     def stages(self) -> list[Stage]:
-        """From the request to `FRAMES`, the sampler included."""
+        """From the request to `FRAMES`, usually through `vcore.sampling.Denoise`."""

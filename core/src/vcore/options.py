@@ -7,7 +7,7 @@ import pydantic
 
 from vcore.errors import VcoreError, suggest
 
-__all__ = ["Options"]
+__all__ = ["Configurable", "Options"]
 
 
 def _fields(kind: Any, path: Sequence[str]) -> Mapping[str, Any]:

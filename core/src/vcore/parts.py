@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from vcore.checkpoint import Checkpoint
-from vcore.errors import VcoreError
-from vcore.files import LFS_ADVICE, LFS_POINTER
+from vcore.errors import VcoreError, listing
+from vcore.files import LFS_ADVICE, LFS_POINTER, user_path
 from vcore.namemap import NameMap, Piece
 from vcore.runtime import Runtime
-from vcore.tensorfile import StoredTensor
+from vcore.tensorfile import StoredTensor, read_header
 from vcore.weights import check_tensors, load_weights
 
 __all__ = ["DiT", "Files", "Part", "Weights"]
@@ -50,7 +50,8 @@ class Weights(Part):
     Parameters that match the globs in `float32` stay in float32; the rest take `dtype`, or else the pipeline's.
     `finish` runs once on the loaded module. `other_names` holds further ways in which files and LoRAs name the
     tensors, such as the publisher's ("original") and ComfyUI's ("comfyui"). `blocks` are the repeated blocks of a
-    module that is not a DiT, in the order in which they run, so that they can be streamed.
+    module that is not a DiT, in the order in which they run, so that they can be streamed. `file` holds the
+    weights of a part that is not the checkpoint's, such as a stage's own; `folder` then only names it.
     """
 
     folder: str
@@ -61,15 +62,16 @@ class Weights(Part):
     finish: Callable[[Any], None] | None = None
     other_names: Mapping[str, NameMap] = field(default_factory=dict)
     blocks: Sequence[nn.Module] = ()
+    file: Path | None = None
     # Parameters that the files lack and a LoRA supplies.
     _absent: Collection[str] = field(default=(), init=False, repr=False)
 
     def files(self, checkpoint: Checkpoint) -> Sequence[str]:
-        return checkpoint.weight_files(self.folder)
+        return [] if self.file else checkpoint.weight_files(self.folder)
 
     def stored(self, checkpoint: Checkpoint) -> Mapping[str, StoredTensor]:
         """Where the tensors lie. Override this and `files` for a file with an unusual name."""
-        return checkpoint.tensors(self.folder)
+        return read_header(user_path(self.file)) if self.file else checkpoint.tensors(self.folder)
 
     def naming(self, stored: Collection[str]) -> NameMap:
         """The name map that explains most of a file's tensors."""
@@ -78,7 +80,7 @@ class Weights(Part):
 
     def pieces(self, checkpoint: Checkpoint) -> tuple[list[Piece], Mapping[str, StoredTensor]]:
         """How the module's parameters lie in the files, after checking that they do."""
-        stored, where = self.stored(checkpoint), checkpoint.folder / self.folder
+        stored, where = self.stored(checkpoint), self.file or checkpoint.folder / self.folder
         file = checkpoint.single_files.get(self.folder)
         names = self.naming(stored) if file else self.names
         source = f"{file}, for {where}," if file else str(where)
@@ -93,9 +95,19 @@ class Weights(Part):
 
     def load(self, checkpoint: Checkpoint, runtime: Runtime) -> nn.Module:
         load_weights(self.module, *self.pieces(checkpoint), runtime.device, lambda name: self.dtype_of(name, runtime))
+        return self.finished()
+
+    def finished(self) -> nn.Module:
+        """The module, once its stored tensors have loaded."""
         if self.finish:
             self.finish(self.module)
+        if empty := [name for name, buffer in self.module.named_buffers() if buffer.is_meta]:
+            raise VcoreError(f"the files of {self.folder} lack the buffers {listing(empty)}, and `finish` set none")
         return self.module.eval()
+
+    def named_blocks(self) -> dict[str, nn.Module]:
+        names = {module: name for name, module in self.module.named_modules()}
+        return {names[x]: x for x in (self.module.repeated_blocks() if isinstance(self.module, DiT) else self.blocks)}
 
 
 def _is_lfs_pointer(file: Path) -> bool:

@@ -56,6 +56,22 @@ class Hooks:
         """Subclasses of `vcore.stage.Stage`, which users add to a pipeline by name."""
 
     @_hookspec
+    def vcore_samplers(self) -> Iterable[Component] | None:
+        """Subclasses of `vcore.sampling.Sampler`."""
+
+    @_hookspec
+    def vcore_guidance(self) -> Iterable[Component] | None:
+        """Subclasses of `vcore.sampling.Guidance`."""
+
+    @_hookspec
+    def vcore_step_caches(self) -> Iterable[Component] | None:
+        """Subclasses of `vcore.sampling.StepCache`."""
+
+    @_hookspec
+    def vcore_transforms(self) -> Iterable[Component] | None:
+        """Subclasses of `vcore.transform.Transform`, such as quantisers."""
+
+    @_hookspec
     def vcore_validators(self) -> Iterable[Component] | None:
         """Subclasses of `vcore.validator.Validator`. They run unless switched off."""
 

@@ -1,15 +1,84 @@
 """One video's settings, after all defaults have been applied."""
 
-from typing import Annotated, Any, ClassVar
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
 import torch
 from PIL import Image
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic.json_schema import SkipJsonSchema
 
-from vcore.options import Options
+from vcore.errors import Problem
+from vcore.media.inputs import READERS
+from vcore.options import Configurable, Options
 
-__all__ = ["Request"]
+__all__ = ["Media", "Request", "Scale", "at_step", "falling", "listed"]
+
+
+def _read(kind: str, value: Any) -> Any:
+    several = isinstance(value, list | tuple) and kind != "array"
+    return None if value is None else tuple(map(READERS[kind], value)) if several else READERS[kind](value)
+
+
+def Media(kind: Literal["image", "video", "audio", "array"]) -> Any:
+    """Declares an input, as in `last_image: Annotated[Image | None, Media("image")] = None`.
+
+    Users give a file or a value, and the request holds a Pillow image, a `Clip`, a `Sound` or a tensor. A field that
+    is a tuple of those takes several.
+    """
+    schema = {"type": "string", "format": "binary", "description": f"A file: {kind}"}
+    field: Any = Field(exclude=True, json_schema_extra={"media": kind})
+    field.metadata += [BeforeValidator(functools.partial(_read, kind)), pydantic.WithJsonSchema(schema)]
+    return field
+
+
+def listed(value: Any) -> Any:
+    """One number, or a text such as `1000,757,522`, as a list."""
+    return str(value).strip("[]").split(",") if isinstance(value, str | int | float) else value
+
+
+def falling(levels: tuple[float, ...]) -> tuple[float, ...]:
+    if any(a <= b for a, b in itertools.pairwise(levels)):
+        raise ValueError("they must fall")
+    return levels
+
+
+def _scale(value: Any) -> float | tuple[float, ...]:
+    """In a text a list needs its brackets, since `4,5` may be one number with a decimal comma."""
+    value = listed(value) if isinstance(value, str) and value.startswith("[") else value
+    several = isinstance(value, list | tuple)
+    with suppress(TypeError, ValueError):
+        scales = tuple(map(float, value if several else [value]))
+        if scales and all(0 <= scale < math.inf for scale in scales):
+            return scales if several else scales[0]
+    raise ValueError("it must be a number from 0 up, or a list with one for each step")
+
+
+Scale = Annotated[float | tuple[float, ...], BeforeValidator(_scale)]
+"""One number, or one for each step."""
+
+
+def at_step(scale: float | Sequence[float], step: int) -> float:
+    return scale[step] if isinstance(scale, Sequence) else scale
+
+
+def _without_final_zero(sigmas: Any) -> Any:
+    sigmas = listed(sigmas)
+    return sigmas[:-1] if isinstance(sigmas, list | tuple) and sigmas and str(sigmas[-1]).strip(" 0.") == "" else sigmas
+
+
+_Sigmas = Annotated[
+    tuple[Annotated[float, Field(gt=0, le=1)], ...],
+    Field(min_length=1, max_length=1000),
+    BeforeValidator(_without_final_zero),
+    AfterValidator(falling),
+]
+_Choice = str | SkipJsonSchema[Configurable] | None
 
 
 def _whole_text(text: Any) -> Any:
@@ -18,11 +87,14 @@ def _whole_text(text: Any) -> Any:
     return text
 
 
-_Text = Annotated[str, Field(max_length=100_000), pydantic.BeforeValidator(_whole_text)]
+_Text = Annotated[str, Field(max_length=100_000), BeforeValidator(_whole_text)]
 
 
 class Request(Options):
-    """A model that takes further settings subclasses this."""
+    """A model or a stage that takes further settings or inputs subclasses this.
+
+    `sampler` and `guidance` are registered names or objects. `sigmas` are the noise levels before each step.
+    """
 
     model_config = pydantic.ConfigDict(arbitrary_types_allowed=True)
     cfg_setting: ClassVar[str] = "guidance_scale"
@@ -35,13 +107,38 @@ class Request(Options):
     num_frames: int = Field(gt=0)
     fps: float = Field(ge=0.1, le=240)
     num_inference_steps: int = Field(gt=0, le=1000)
-    guidance_scale: float = Field(1.0, ge=0)
+    guidance_scale: Scale = 1.0
     flow_shift: float | None = Field(None, gt=0)
     seed: int = Field(ge=0, lt=2**64)
-    image: Image.Image | None = Field(None, exclude=True)
-    latents: torch.Tensor | None = Field(None, exclude=True)
+    sampler: _Choice = None
+    sampler_options: dict[str, Any] | None = None
+    guidance: _Choice = None
+    guidance_options: dict[str, Any] | None = None
+    sigmas: _Sigmas | None = None
+    image: Annotated[Image.Image | None, Media("image")] = None
+    latents: Annotated[torch.Tensor | None, Media("array")] = None
+
+    # By the name of an input that was read from files: the value, and their names and digests.
+    _files: Mapping[str, tuple[Any, Any]] = {}
+
+    @classmethod
+    def inputs(cls) -> list[str]:
+        """The names of the fields that `Media` declares."""
+        extras = {name: field.json_schema_extra for name, field in cls.model_fields.items()}
+        return [name for name, extra in extras.items() if isinstance(extra, dict) and "media" in extra]
 
     @property
     def guided(self) -> bool:
-        """Whether any step needs the negative prompt. As in diffusers, a scale of 1 or less means no guidance."""
-        return self.guidance_scale > 1
+        """Whether any step has classifier-free guidance. As in diffusers, a scale of 1 or less means none."""
+        scale = getattr(self, self.cfg_setting)
+        return (max(scale) if isinstance(scale, tuple) else scale) > 1
+
+    def cfg_scale(self, step: int, sigma: float) -> float:
+        """Where 1 means the prompt's prediction alone."""
+        return max(at_step(getattr(self, self.cfg_setting), step), 1)
+
+    def check_lengths(self) -> Iterator[Problem]:
+        steps = self.num_inference_steps
+        for name in dict.fromkeys(("sigmas", "guidance_scale", self.cfg_setting)):
+            if isinstance(values := getattr(self, name), tuple) and len(values) != steps:
+                yield Problem(name, f"a number for each of the {steps} steps", str(len(values)))

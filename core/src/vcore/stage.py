@@ -1,9 +1,10 @@
 """The stage interface: small steps that pass declared fields to one another."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -12,19 +13,23 @@ from torch import Tensor
 
 from vcore.attention import Attention, Geometry
 from vcore.errors import CheckFailed, Problem, VcoreError, suggest
+from vcore.media.sound import Sound
 from vcore.options import Configurable
+from vcore.parallel.dims import ParallelDims
+from vcore.parts import Part
 from vcore.request import Request
 from vcore.runtime import Runtime
 
 if TYPE_CHECKING:
     from vcore.model import Model
-    from vcore.parallel._split import Team
 
 __all__ = [
     "FRAMES",
     "LATENTS",
     "NOISE",
+    "SOUND",
     "Field",
+    "Format",
     "Frames",
     "Progress",
     "Run",
@@ -41,10 +46,18 @@ Frames = NDArray[np.uint8]
 
 @dataclass(frozen=True)
 class Field(Generic[T]):
-    """A typed name for one value in the state. A streamed field holds an iterator over chunks in time."""
+    """A typed name for one value in the state. A streamed field holds an iterator over chunks in time.
+
+    An `output` is returned and saved with the frames. It is `SOUND`, or an array or tensor, and is not streamed.
+    """
 
     name: str
     streamed: bool = False
+    output: bool = False
+
+    def __post_init__(self) -> None:
+        if self.output and (self.streamed or not self.name.isidentifier()):
+            raise ValueError(f"the output {self.name!r} must be named like a variable, and cannot be streamed")
 
 
 NOISE: Field[Tensor] = Field("noise")
@@ -52,6 +65,17 @@ LATENTS: Field[Iterator[Tensor]] = Field("latents", streamed=True)
 """Denoised chunks of [1, channels, frames, height, width]."""
 FRAMES: Field[Iterator[Frames]] = Field("frames", streamed=True)
 """Chunks of uint8 [frames, height, width, 3], on the host."""
+SOUND: Field[Sound] = Field("sound", output=True)
+
+
+@dataclass(frozen=True)
+class Format:
+    """What the frames will be."""
+
+    num_frames: int
+    height: int
+    width: int
+    fps: float
 
 
 class State:
@@ -73,11 +97,15 @@ class State:
 
 @dataclass(frozen=True)
 class Progress:
-    """What the progress callback receives: `done` of `total` steps or frames of a stage."""
+    """What the progress callback receives: `done` of `total` steps or frames of a stage, or parts in "load".
+
+    While denoising, `latents` is the current estimate of the clean video latents, on the device.
+    """
 
     stage: str
     done: int
     total: int
+    latents: Tensor | None = field(default=None, repr=False, compare=False)
 
 
 class Run(Protocol):
@@ -97,8 +125,11 @@ class Run(Protocol):
         """A CPU generator that starts from the request's seed."""
 
     @property
-    def team(self) -> "Team":
-        """The ranks that make this video. Every stage runs on all of them."""
+    def ranks(self) -> ParallelDims:
+        """Those that make this video. Every stage runs on all of them."""
+
+    def component(self, kind: str) -> Any:
+        """The request's "sampler" or "guidance", afresh."""
 
     def part(self, name: str) -> Any:
         """A loaded part that the stage lists in `uses`, until the stage ends or takes another DiT in place of this."""
@@ -112,8 +143,8 @@ class Run(Protocol):
     def attention(self, geometry: Geometry, negative: bool = False) -> Attention:
         """The chosen backend with fresh state. Take one for each CFG branch and expert."""
 
-    def step(self, done: int, total: int, field: str, value: Tensor) -> None:
-        """Report progress and have `value` checked, without waiting for the device."""
+    def step(self, done: int, total: int, field: str, value: Tensor, clean: Callable[[], Tensor] | None = None) -> None:
+        """Report progress and have `value` checked, without waiting for the device. `clean` estimates the result."""
 
 
 class Stage(Configurable, ABC):
@@ -125,6 +156,26 @@ class Stage(Configurable, ABC):
     uses: Sequence[str] = ()
     overlaps = False
     """Whether it still needs its parts while the next stage works on its chunks."""
+    request_type: ClassVar[type[Request]] = Request
+    """A subclass adds its fields to the pipeline's requests: options and inputs that may differ for each video."""
+    samples = False
+    """Whether it obeys the request's sampler, guidance and sigmas."""
+
+    def parts(self, runtime: Runtime) -> Mapping[str, Part]:
+        """Fresh parts of its own, which it lists in `uses` too. This is called under the meta device."""
+        return {}
+
+    def working_memory(self, request: Request, runtime: Runtime) -> Mapping[str, int]:
+        """As `Model.working_memory`, for its own parts."""
+        return {}
+
+    def check(self, request: Request, model: "Model") -> Iterable[Problem]:
+        """What is wrong with a request for this stage. Runs before any weights load."""
+        return ()
+
+    def output(self, format: Format, request: Request) -> Format:
+        """What becomes of the frames. A stage that changes their number must override this."""
+        return format
 
     @abstractmethod
     def run(self, state: State, run: Run) -> None:
@@ -157,32 +208,48 @@ def replace(stages: Sequence[Stage], name: str, stage: Stage) -> list[Stage]:
 
 
 class Wrapper(Stage):
-    """Takes the place, the name and the fields of the stage named `wraps`. Its `run` calls `self.inner.run`."""
+    """Takes the place, the name and the fields of the stage named `wraps`. Its `run` calls `self.inner.run`.
+
+    Each pipeline takes a copy of it.
+    """
 
     wraps: str
     inner: Stage
 
     def place(self, stages: list[Stage]) -> list[Stage]:
-        inner = self.inner = stages[_position(stages, self.wraps)]
-        self.name, self.overlaps = inner.name, inner.overlaps or self.overlaps
-        self.needs = tuple(dict.fromkeys([*inner.needs, *self.needs]))
-        self.provides = tuple(dict.fromkeys([*inner.provides, *self.provides]))
-        self.uses = tuple(dict.fromkeys([*inner.uses, *self.uses]))
-        return replace(stages, self.wraps, self)
+        own, inner = copy.copy(self), stages[_position(stages, self.wraps)]
+        own.inner, own.name = inner, inner.name
+        own.overlaps, own.samples = inner.overlaps or self.overlaps, inner.samples
+        for declared in ("needs", "provides", "uses"):
+            setattr(own, declared, tuple(dict.fromkeys([*getattr(inner, declared), *getattr(self, declared)])))
+        return replace(stages, self.wraps, own)
+
+
+def unwrapped(stages: Iterable[Stage]) -> Iterator[Stage]:
+    """The stages, each wrapper after what it wraps."""
+    for stage in stages:
+        yield from unwrapped([stage.inner] if isinstance(stage, Wrapper) else [])
+        yield stage
 
 
 def check_wiring(stages: Iterable[Stage], parts: Mapping[str, object] | None = None) -> None:
-    """Every need must be met by an earlier stage, and the stages must end with latents and frames."""
-    problems = []
+    """Every need must be met by an earlier stage, a stream can be read once, and the stages must end with frames."""
+    problems: list[Problem] = []
     available: set[Field[Any]] = set()
+    readers: dict[Field[Any], str] = {}
+
+    def missing(wanted: Iterable[Field[Any]], where: str) -> Iterator[Problem]:
+        for key in (key for key in wanted if key not in available):
+            found = f"that {readers[key]!r} uses it up. That stage must provide it too" if key in readers else "none"
+            yield Problem(key.name, "an earlier stage to provide it", found, where)
+
     for stage in stages:
-        missing = [field.name for field in stage.needs if field not in available]
-        problems += [Problem(name, "an earlier stage to provide it", "none", stage.name) for name in missing]
+        problems += missing(stage.needs, stage.name)
         if parts is not None:
             unknown = [name for name in stage.uses if name not in parts]
             problems += [Problem("uses", f"parts among {', '.join(parts)}", repr(n), stage.name) for n in unknown]
-        available.update(stage.provides)
-    unmade = [field.name for field in (LATENTS, FRAMES) if field not in available]
-    problems += [Problem(name, "a stage to provide it", "none", "pipeline") for name in unmade]
+        readers |= {key: stage.name for key in stage.needs if key.streamed and key in available}
+        available = available - {key for key in stage.needs if key.streamed} | {*stage.provides}
+    problems += missing([FRAMES] if LATENTS in readers else [LATENTS, FRAMES], "pipeline")
     if problems:
         raise CheckFailed(problems)

@@ -14,7 +14,8 @@ MAX_HEADER_BYTES = 100 << 20
 # The formats that hold weights as they are: PyTorch's name for each, and its size.
 FLOATS = {"F64": ("float64", 8), "F32": ("float32", 4), "F16": ("float16", 2), "BF16": ("bfloat16", 2)}
 EIGHT_BITS = {"F8_E4M3": ("float8_e4m3fn", 1), "F8_E5M2": ("float8_e5m2", 1)}
-NUMBERS = {**FLOATS, **EIGHT_BITS, "I64": ("int64", 8), "I32": ("int32", 4), "I16": ("int16", 2)}
+INTEGERS = {"I64": ("int64", 8), "I32": ("int32", 4), "I16": ("int16", 2), "U8": ("uint8", 1), "BOOL": ("bool", 1)}
+NUMBERS = {**FLOATS, **EIGHT_BITS, **INTEGERS}
 
 
 @dataclass(frozen=True)

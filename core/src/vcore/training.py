@@ -10,8 +10,9 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from vcore._selection import make
+from vcore._engine.registry import make
 from vcore.attention import AttentionBackend
+from vcore.latents import shift_sigma as shifted
 from vcore.options import Configurable
 from vcore.request import Request
 
@@ -164,11 +165,6 @@ class TrainingMethod(Configurable, ABC):
 def make_method(name: str, options: Mapping[str, Any] | None = None) -> TrainingMethod:
     """The installed method of that name."""
     return make("training method", name, options)
-
-
-def shifted(level: Tensor, shift: float) -> Tensor:
-    """Noise levels from 0 to 1, moved towards 1 by a flow shift."""
-    return shift * level / (1 + (shift - 1) * level)
 
 
 def noise_level(timesteps: Tensor) -> Tensor:

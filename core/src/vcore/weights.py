@@ -16,7 +16,7 @@ from vcore.files import atomic_write
 from vcore.namemap import NameMap, Piece
 from vcore.tensorfile import EIGHT_BITS, FLOATS, NUMBERS, StoredTensor
 
-__all__ = ["check_tensors", "load_weights", "read_tensor", "write_tensors"]
+__all__ = ["check_tensors", "load_weights", "read_tensor", "tensors_of", "write_tensors"]
 
 # Each reader holds one buffer, and that is all the host memory that loading onto a GPU takes.
 _BUFFER_BYTES = 32 << 20
@@ -62,16 +62,27 @@ def write_tensors(
             file.write(tensors[name].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
-def _loadable(tensor: StoredTensor) -> bool:
+def _loadable(tensor: StoredTensor, ours: Tensor) -> bool:
+    if not ours.is_floating_point():
+        return tensor.dtype in NUMBERS
     return tensor.dtype in FLOATS or (tensor.dtype in EIGHT_BITS and tensor.scale is not None)
+
+
+def tensors_of(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
+    """Its parameters and buffers."""
+    return {**dict(module.named_parameters(prefix)), **dict(module.named_buffers(prefix))}
 
 
 def check_tensors(
     module: nn.Module, names: NameMap, stored: Mapping[str, StoredTensor], where: str, absent: Collection[str] = ()
 ) -> list[Piece]:
     """Refuse missing, surplus and misshapen tensors, all in one error. The parameters in `absent` are not sought."""
-    pieces = [piece for piece in names.pieces(dict(module.named_parameters())) if piece.ours not in absent]
+    ours, buffers = tensors_of(module), dict(module.named_buffers())
+    # A module may make its buffers itself, so they load only where the files have them.
+    unstored = {x.ours for x in names.pieces(buffers) if x.stored not in stored or names.is_unused(x.stored)}
+    pieces = [piece for piece in names.pieces(ours) if piece.ours not in absent and piece.ours not in unstored]
     wanted = {piece.stored: piece.stored_shape for piece in pieces}
+    owners = {piece.stored: piece.ours for piece in pieces}
     present = [name for name in wanted if name in stored]
     faults = {
         "missing tensors": [name for name in wanted if name not in stored],
@@ -86,7 +97,7 @@ def check_tensors(
             if stored[name].shape != wanted[name]
         ],
         "quantised tensors, which cannot be loaded": [
-            f"{name} is {stored[name].dtype}" for name in present if not _loadable(stored[name])
+            f"{name} is {stored[name].dtype}" for name in present if not _loadable(stored[name], ours[owners[name]])
         ],
     }
     if lines := [f"{fault}: {listing(items, 5)}" for fault, items in faults.items() if items]:
@@ -110,10 +121,11 @@ def load_weights(
     device: torch.device,
     dtype_of: Callable[[str], torch.dtype],
 ) -> None:
-    """Give the parameters that `pieces` cover their stored values on `device`. Tied parameters stay tied."""
+    """Give the tensors that `pieces` cover their stored values on `device`. Tied ones stay tied."""
     wanted = {piece.ours for piece in pieces}
-    meta = {name: parameter for name, parameter in module.named_parameters() if name in wanted}
-    values = {name: torch.empty(p.shape, dtype=dtype_of(name), device=device) for name, p in meta.items()}
+    meta = {name: tensor for name, tensor in tensors_of(module).items() if name in wanted}
+    dtypes = {name: dtype_of(name) if x.is_floating_point() else x.dtype for name, x in meta.items()}
+    values = {name: torch.empty(x.shape, dtype=dtypes[name], device=device) for name, x in meta.items()}
     local = threading.local()
 
     def read(source: StoredTensor, offset: int, target: Tensor) -> None:
@@ -128,7 +140,9 @@ def load_weights(
     with ThreadPoolExecutor(min(_READERS, os.cpu_count() or 1)) as pool:
         list(pool.map(lambda span: read(*span), spans))
 
-    loaded = {id(meta[name]): nn.Parameter(value, requires_grad=False) for name, value in values.items()}
+    loaded = {id(meta[name]): value for name, value in values.items()}
+    loaded |= {id(x): nn.Parameter(loaded[id(x)], False) for x in meta.values() if isinstance(x, nn.Parameter)}
     for owner in module.modules():
-        for name, parameter in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
-            setattr(owner, name, loaded.get(id(parameter), parameter))
+        own = [*owner.named_parameters("", False, False), *owner.named_buffers("", False, False)]
+        for name, tensor in own:
+            setattr(owner, name, loaded.get(id(tensor), tensor))

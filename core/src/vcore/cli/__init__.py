@@ -1,12 +1,15 @@
 """The `vcore` command. It imports only the subcommand that is asked for."""
 
+import difflib
+import itertools
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from vcore._registry import registry
+from vcore._engine.registry import registry
 from vcore.cli.terminal import drop_unwritable_output, plain_message, show, showing_log, try_to_say
 from vcore.errors import VcoreError, listing
 
@@ -54,6 +57,25 @@ def _refuse_repeats(command: Any, arguments: list[str]) -> None:
         _refuse_repeats(command.commands[rest[0]], rest[1:])
 
 
+def _as_assignments(command: Any, arguments: list[str]) -> list[str]:
+    """Read `--name VALUE` as `--set name=VALUE` if the command lacks that flag: the model may have the setting."""
+    options = {name: flag for flag in command.params if flag.param_type_name == "option" for name in flag.opts}
+    read, rest = list[str](), iter(arguments)
+    for argument in rest:
+        name, equals, value = argument.partition("=")
+        if argument == "--":
+            read += [argument, *rest]
+        elif name in options:
+            read += [argument, *itertools.islice(rest, 0 if equals or options[name].is_flag else 1)]
+        elif not re.fullmatch(r"--[a-z][\w-]*", name) or difflib.get_close_matches(name, [*options, "--help"], 1, 0.9):
+            read.append(argument)
+        elif equals or not (value := next(rest, "--")).startswith("--"):
+            read += ["--set", f"{name[2:]}={value}"]
+        else:
+            return arguments  # Typer reports the flag.
+    return read
+
+
 def _dispatch(arguments: Sequence[str]) -> None:
     if not arguments or arguments[0] in ("-h", "--help", "help"):
         return show(_usage())
@@ -73,9 +95,11 @@ def _dispatch(arguments: Sequence[str]) -> None:
     if not isinstance(app, typer.Typer):
         function, app = app, typer.Typer(add_completion=False, rich_markup_mode=None)
         app.command(name, context_settings=HELP_SETTINGS)(function)
-    _refuse_repeats(typer.main.get_command(app), _dashed(arguments[1:]))
+    given = _dashed(arguments[1:])
+    given = _as_assignments(typer.main.get_command(app), given) if name == "run" else given
+    _refuse_repeats(typer.main.get_command(app), given)
     try:
-        typer.main.get_command(app).main(_dashed(arguments[1:]), prog_name=f"vcore {name}")
+        typer.main.get_command(app).main(given, prog_name=f"vcore {name}")
     except SystemExit as end:
         if end.code:
             raise

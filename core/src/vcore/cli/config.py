@@ -25,8 +25,18 @@ _ALIASES = {
     "model_path": "model",
     "output_path": "output",
 }
-# `attention: vsa` names a backend and `attention.sparsity: 0.8` sets its option; likewise for the model.
-_GROUPS = {"attention": "attention_options", "model": "model_options"}
+# `attention: vsa` names a backend and `attention.sparsity: 0.8` sets its option; likewise for the others.
+_GROUPS = {name: f"{name}_options" for name in ("attention", "model", "sampler", "guidance", "cache", "quantize")}
+_VIDEOS = (".mp4", ".gif", ".png")
+
+
+class FromConfig(str):
+    """A config's text. Whether it names a file is known only once the model is."""
+
+    folder: Path
+
+    def as_file(self) -> str:
+        return str(path) if os.path.isfile(path := beside(self.folder, self)) else self  # noqa: PTH113
 
 
 def flag(*names: str, help: str, metavar: str | None = None) -> Any:
@@ -69,6 +79,8 @@ def _assign(values: dict[str, Any], name: str, value: Any) -> None:
         if not isinstance(found, dict):
             values[group] = {str(name): {} for name in found} if isinstance(found, list) else {}
         values = values[group]
+    if not groups and last in _GROUPS and last != "model" and values.get(last) not in (None, value) and value:
+        values.pop(_GROUPS[last], None)  # They were another component's.
     # --teacache keeps the options that a config gave it.
     if value is not None and not (value is True and isinstance(values.get(last), dict)):
         values[last] = value
@@ -88,7 +100,7 @@ def _override(values: dict[str, Any], pairs: Iterable[tuple[str, Any]], source: 
         if name in groups and not turns_on:
             raise VcoreError(f"{source} gives both {name}={value} and {groups[name]}. Keep one")
     # A whole group goes first, or it would replace its own options.
-    for name, value in sorted(dotted, key=lambda pair: pair[0] not in groups):
+    for name, value in sorted(dotted, key=lambda pair: pair[0] not in groups and pair[0] not in _GROUPS):
         _assign(values, name, value)
 
 
@@ -120,24 +132,30 @@ def _beside(folder: Path, key: str, value: Any) -> Any:
     if isinstance(value, dict):
         return {inner: _beside(folder, f"{key}.{inner}", item) for inner, item in value.items()}
     name = setting_name(key)
-    if name == "lora" and isinstance(value, list):
+    if isinstance(value, list):
         return [_beside(folder, name, item) for item in value]
     if name in ("lora", "lora.file") and isinstance(value, str):
         from vcore.lora import split_suffixes
 
         nearby = str(folder / user_path(value))
         return nearby if value and os.path.lexists(split_suffixes(nearby)["file"]) else value
-    files = ("image", "prompts", "transformer", "transformer_2")
-    names_file = name in files or (name.startswith("attention") and "." in name)
-    found = names_file and isinstance(value, str) and os.path.isfile(beside(folder, value))  # noqa: PTH113
-    return str(beside(folder, value)) if found else value
+    if not isinstance(value, str):
+        return value
+    text = FromConfig(value)
+    text.folder = folder
+    is_option = "." in name and not name.startswith(("model", "validators"))
+    return text.as_file() if is_option or name in ("prompts", "transformer", "transformer_2") else text
 
 
 def _merge(values: dict[str, Any], path: Path) -> None:
+    if path.suffix.lower() in _VIDEOS:
+        from vcore.cli.rerun import settings_of
+
+        return _override(values, settings_of(path).items(), path)
     stored = read_config(path, VERSION)
     if all(isinstance(stored.get(section), dict) for section in ("generator", "request")):
         raise VcoreError(f"{path} is nested as FastVideo's are. Put model_path, prompt and the rest at the top level")
-    _override(values, ((key, _beside(path.parent, key, value)) for key, value in stored.items()), path)
+    return _override(values, ((key, _beside(path.parent, key, value)) for key, value in stored.items()), path)
 
 
 def _assignment(assignment: str) -> tuple[str, Any]:
@@ -150,7 +168,7 @@ def _assignment(assignment: str) -> tuple[str, Any]:
 def gather(configs: Iterable[Path], flags: Mapping[str, Any], assignments: Iterable[str]) -> dict[str, Any]:
     """A value of None is one that was left blank."""
     values: dict[str, Any] = {}
-    for config in configs:
+    for config in (configs := list(configs)):
         try:
             _merge(values, user_path(config))
         except RecursionError:
@@ -159,4 +177,8 @@ def gather(configs: Iterable[Path], flags: Mapping[str, Any], assignments: Itera
         values = {name: value for name, value in values.items() if name not in ("prompt", "prompts")}
     _override(values, ((key, value) for key, value in flags.items() if value is not None), "the command")
     _override(values, map(_assignment, assignments), "--set")
+    if videos := [config for config in configs if config.suffix.lower() in _VIDEOS]:
+        from vcore.cli.rerun import find_files
+
+        return find_files(values, videos[-1])
     return values

@@ -26,23 +26,26 @@ def decode(
     overwrite: Flags.Overwrite = False,
 ) -> None:
     """Make the video from latents that a run saved when it could not decode them. Only the decoder is loaded."""
-    from vcore._latents import SUFFIX, later_stages, read_record
-    from vcore._registry import registry
+    from vcore._engine.latents import SUFFIX, read_latents
+    from vcore._engine.registry import registry
     from vcore.cli.progress import showing_progress
+    from vcore.cli.rerun import find_files, marked
     from vcore.cli.setup import make_pipeline
 
     source = user_path(file)
-    record = read_record(source)
+    saved = read_latents(source)
     values = gather((), {"model": model, "device": device, "dtype": dtype, "max_memory": max_memory}, assignments or ())
     if unused := values.keys() - _SETTINGS:
         raise VcoreError(f"{', '.join(sorted(unused))} cannot change latents that are finished")
     if "model" not in values:
-        say(f"decoding with {record['source']}")
-    if isinstance(own := record["settings"].get("model_options"), dict):
+        say(f"decoding with {saved.source}")
+    if isinstance(own := saved.settings.get("model_options"), dict):
         values["model_options"] = own | values.get("model_options", {})
     installed = registry().claims("stage")
-    values.setdefault("stages", {name: x for name, x in later_stages(record["settings"]).items() if name in installed})
-    pipe, settings = make_pipeline({"model": record["source"], **values})
+    stages = saved.settings.get("stages", {})
+    values.setdefault("stages", {name: stages.get(name, {}) for name in saved.later if name in installed})
+    values = find_files(values | {"stages": marked(values["stages"], source)}, source)
+    pipe, settings = make_pipeline({"model": saved.source, **values})
     with showing_progress("load") as callback:
         stream = pipe.decode(source, callback=callback, **settings)
         suffix = ".png" if stream.settings["num_frames"] == 1 else ".mp4"

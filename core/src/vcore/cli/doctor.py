@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from vcore._registry import describe, registry
+from vcore._engine.registry import describe, make, registry
 from vcore.cli.listing import clashes
 from vcore.cli.terminal import show
 from vcore.errors import VcoreError
@@ -31,7 +31,6 @@ def _version(package: str) -> str:
 def _attention(name: str, runtime: "Runtime") -> str:
     import torch
 
-    from vcore._selection import make
     from vcore.attention import Attention, Case, Geometry, SelfAttention
 
     backend = make("attention backend", name, None)

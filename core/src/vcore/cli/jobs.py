@@ -12,7 +12,9 @@ from typing import Any, Literal
 import pydantic
 
 from vcore import parallel
-from vcore._loading import COMPILING_SECONDS, seconds_saved
+from vcore._engine.loading import COMPILING_SECONDS, seconds_saved
+from vcore._engine.plan import describe_output, output_names
+from vcore._engine.replicas import replicas_for
 from vcore.cli import naming
 from vcore.cli.progress import showing_progress
 from vcore.cli.prompts import Row
@@ -23,7 +25,6 @@ from vcore.errors import VcoreError
 from vcore.files import user_path
 from vcore.media.write import SUFFIXES, check_output
 from vcore.options import Options
-from vcore.parallel._split import replicas_for
 from vcore.parallel.groups import Group
 from vcore.pipeline import Pipeline
 from vcore.request import Request
@@ -50,8 +51,17 @@ class RunOptions(Options):
         """What to add to a prompt's settings for each of its videos."""
         return [{"seed": seed} for seed in dict.fromkeys(self.seed)] if self.seed else [{}]
 
-    def suffix(self, request: Request) -> str:
-        return f".{self.format or ('png' if request.num_frames == 1 else 'mp4')}"
+    def suffix(self, pipe: Pipeline, request: Request) -> str:
+        return f".{self.format or ('png' if _output(pipe, request)['num_frames'] == 1 else 'mp4')}"
+
+
+def _output(pipe: Pipeline, request: Request) -> dict[str, Any]:
+    return describe_output(request, pipe._engine.components.stages)
+
+
+def _check_output(path: Path, pipe: Pipeline, request: Request, overwrite: bool) -> None:
+    output = _output(pipe, request)
+    check_output(path, output["num_frames"], output["fps"], overwrite, output_names(pipe._engine.components.stages))
 
 
 @dataclass(frozen=True)
@@ -85,12 +95,12 @@ def _one_job(pipe: Pipeline, settings: Mapping[str, Any], options: RunOptions) -
     request = pipe.request(**settings)
     path = user_path(options.output or ".")
     if not options.output or naming.is_folder(options.output):
-        path = naming.free_name(path, f"{naming.slug(request.prompt)}-{request.seed}", options.suffix(request))
+        path = naming.free_name(path, f"{naming.slug(request.prompt)}-{request.seed}", options.suffix(pipe, request))
     elif options.format and path.suffix.lower() != f".{options.format}":
         raise VcoreError(f"--format {options.format} disagrees with the name {path}")
     elif len(options.seeds) > 1:
         path = path.with_stem(f"{path.stem}-{request.seed}")
-    check_output(path, request.num_frames, request.fps, options.overwrite)
+    _check_output(path, pipe, request, options.overwrite)
     return Job("", {**settings, "seed": request.seed}, path, *_cost(pipe, request), options.overwrite)
 
 
@@ -105,11 +115,11 @@ def _row_jobs(pipe: Pipeline, rows: list[Row], settings: Mapping[str, Any], opti
     ]
     names, jobs = naming.RowNames(folder, pipe, options.overwrite), []
     for number, (row, request) in enumerate(requests_of(pipe, rows, settings), 1):
-        path, finished = names.name(number, request, "seed" in row.settings, options.suffix(request))
+        path, finished = names.name(number, request, "seed" in row.settings, options.suffix(pipe, request))
         overwrite = options.overwrite or naming.is_empty(path)
         if not finished:
             with _about(row.where):
-                check_output(path, request.num_frames, request.fps, overwrite)
+                _check_output(path, pipe, request, overwrite)
         own = {**settings, **row.settings, "seed": request.seed}
         jobs.append(Job(row.where, own, path, *_cost(pipe, request), overwrite, finished))
     return jobs
@@ -120,10 +130,8 @@ def _print_plan(pipe: Pipeline, jobs: list[Job]) -> None:
         pipe.check_files()
     plans = []
     for job in jobs:
-        image = {"image": str(job.settings["image"])} if "image" in job.settings else {}
-        request = pipe.request(**job.settings)
-        plan = {**pipe.describe(request), "memory": pipe.memory(request)}
-        plans.append({**plan, **image, "output": str(job.path), **({"finished": job.finished} if job.where else {})})
+        plan, finished = pipe.plan(pipe.request(**job.settings)), {"finished": job.finished} if job.where else {}
+        plans.append({**plan.settings, "memory": plan.memory, "output": str(job.path), **finished})
     show(json.dumps(plans if jobs[0].where or len(jobs) > 1 else plans[0], indent=2, ensure_ascii=False))
 
 
@@ -184,7 +192,7 @@ def _run(values: Mapping[str, Any], options: RunOptions, ranks: int, world: Grou
     brief = sum(job.seconds_saved for job in jobs) < COMPILING_SECONDS
     unfused = brief and pipe.runtime.device.type == "cuda" and values.get("kernels") in (None, "auto")
     # Each replica needs the whole model, so there are none if it would not fit a card.
-    whole = ranks == 1 or sp_size or not pipe._needs_shards(ranks)
+    whole = ranks == 1 or sp_size or not pipe._engine.needs_shards(ranks)
     replicas = replicas_for(len(waiting), max(ranks // (sp_size or 1), 1)) if whole else 1
     if unfused or ranks > 1 or sp_size:
         fixed = {
@@ -208,8 +216,8 @@ def _run(values: Mapping[str, Any], options: RunOptions, ranks: int, world: Grou
         _say_placement(memory)
         if pipe.checkpoint.hub_id:
             pipe.check_files()  # Outside the progress display, since a download draws its own.
-        with showing_progress("load"):
-            pipe.load_weights(first)
+        with showing_progress("load") as callback:
+            pipe.load_weights(first, callback=callback)
     for at in range(0, len(waiting), replicas):
         timings = {} if at else {"load": time.perf_counter() - started}
         _make(pipe, waiting[at : at + replicas], timings, replicas)

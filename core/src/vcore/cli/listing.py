@@ -3,7 +3,7 @@
 import dataclasses
 import json
 
-from vcore._registry import KINDS, registry
+from vcore._engine.registry import KINDS, registry
 from vcore.cli.terminal import show
 from vcore.plugins import API_VERSION
 
@@ -24,7 +24,7 @@ def list_plugins(as_json: bool) -> None:
             show(f"  failed to load: {plugin.error}")
         for kind, components in plugin.components.items():
             for component in components:
-                show(f"  {kind:<18} {component.name:<10} {component.summary}".rstrip())
+                show(f"  {kind:<18} {component.name:<14} {component.summary}".rstrip())
     for clash in clashes():
         show(f"error: {clash}")
     return None

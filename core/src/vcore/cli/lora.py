@@ -43,7 +43,7 @@ def convert(
     record = read_record(path)
     # Only a DiT that is built for the LoRA's backend has a place for that backend's weights.
     attention = trained_attention(path) if has_whole_tensors(path) else None
-    targets = list(Pipeline(model, device="cpu", attention=attention)._parts.targets.values())
+    targets = list(Pipeline(model, device="cpu", attention=attention)._engine.store.targets.values())
     try:
         found = match(replace(lora, allow_unmatched=allow_unmatched), targets)
     except Unmatched as error:

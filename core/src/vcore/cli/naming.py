@@ -6,12 +6,13 @@ import logging
 import os
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from vcore.cli.finished import holds_video
-from vcore.cli.identity import AskedFor
 from vcore.errors import VcoreError
 from vcore.files import user_path
+from vcore.media.comment import read_settings
 from vcore.pipeline import Pipeline
 from vcore.request import Request
 
@@ -64,8 +65,9 @@ def is_empty(path: Path) -> bool:
     return path.is_file() and not path.is_symlink() and not path.stat().st_size
 
 
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
+def _holds(path: Path, settings: Mapping[str, Any]) -> bool:
+    stored = read_settings(path) or {}
+    return all(stored.get(name) == value for name, value in settings.items())
 
 
 class RowNames:
@@ -73,7 +75,7 @@ class RowNames:
 
     def __init__(self, folder: Path, pipe: Pipeline, overwrite: bool) -> None:
         self._folder, self._pipe, self._overwrite = folder, pipe, overwrite
-        self._asked_for, self._seen = AskedFor(pipe), Counter[str]()
+        self._digests, self._seen = {True: pipe.digests(), False: pipe.digests(["seed"])}, Counter[str]()
         try:
             files = sorted(folder.iterdir()) if folder.is_dir() else []
         except OSError as error:
@@ -84,13 +86,17 @@ class RowNames:
 
     def name(self, number: int, request: Request, seeded: bool, suffix: str) -> tuple[Path, bool]:
         """The row's file, and whether it is finished. Another file under its name is kept, unless it is empty."""
-        ignoring = () if seeded else ("seed",)
-        text = self._asked_for(request, ignoring)
+        text = self._digests[seeded](request)
         self._seen[text] += 1
-        ending = digest(f"{text}{self._seen[text]}") + suffix
-        found, own = self._existing[ending], type(request).model_fields.keys() - ignoring
-        settings = {name: value for name, value in self._pipe.describe(request).items() if name in own}
-        if whole := [path for path in found if holds_video(path, settings)]:
+        ending = hashlib.sha256(f"{text}{self._seen[text]}".encode()).hexdigest()[:12] + suffix
+        found, own = (
+            self._existing[ending],
+            type(request).model_fields.keys() - {*request.inputs(), *([] if seeded else ["seed"])},
+        )
+        settings = {
+            name: value for name, value in self._pipe.describe(request).items() if name in own - {"height", "width"}
+        }
+        if whole := [path for path in found if _holds(path, settings)]:
             return whole[0], not self._overwrite
         if replaceable := [path for path in found if self._overwrite or is_empty(path)]:
             return replaceable[0], False

@@ -35,7 +35,7 @@ def showing_progress(title: str) -> Iterator[Callable[[Progress], None]]:
         if progress.stage not in tasks:
             bars.update(waiting, visible=False)
             tasks[progress.stage] = bars.add_task(progress.stage, total=progress.total)
-        bars.update(tasks[progress.stage], completed=progress.done)
+        bars.update(tasks[progress.stage], completed=progress.done, total=progress.total)
         if not console.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
             try_to_say(f"{progress.stage} {progress.done}/{progress.total}")

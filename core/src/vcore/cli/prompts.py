@@ -11,6 +11,7 @@ from vcore.cli.config import setting_name
 from vcore.cli.records import read_records
 from vcore.errors import VcoreError, listing
 from vcore.files import beside, unique_keys
+from vcore.request import Request
 
 log = logging.getLogger("vcore")
 
@@ -23,7 +24,7 @@ class Row:
     settings: dict[str, Any]
 
 
-def _settings(record: Any, where: str, folder: Path) -> dict[str, Any]:
+def _settings(record: Any, where: str, folder: Path, inputs: Collection[str]) -> dict[str, Any]:
     record = {"prompt": record} if isinstance(record, str) else record
     if not isinstance(record, dict):
         raise VcoreError(f"{where} must be a prompt or an object, not {type(record).__name__}")
@@ -31,15 +32,18 @@ def _settings(record: Any, where: str, folder: Path) -> dict[str, Any]:
     if not isinstance(prompt := settings.get("prompt"), str) or not prompt.strip():
         raise VcoreError(f"{where} has no text under prompt or caption")
     settings["prompt"] = prompt.strip()
-    if hasattr(image := settings.pop("image", None), "shape"):
-        settings["image"] = image
-    elif image:
-        settings["image"] = beside(folder, image)
-    return settings
+    files = {name: settings.pop(name) for name in inputs if name in settings}
+    return settings | {name: _input(value, folder) for name, value in files.items() if hasattr(value, "shape") or value}
 
 
-def _row(record: Any, where: str, folder: Path, known: Collection[str], others: set[str]) -> Row:
-    settings = _settings(record, where, folder)
+def _input(value: Any, folder: Path) -> Any:
+    if isinstance(value, list):
+        return [_input(item, folder) if isinstance(item, str) else item for item in value]
+    return value if hasattr(value, "shape") else beside(folder, value)
+
+
+def _row(record: Any, where: str, folder: Path, kind: type[Request], others: set[str]) -> Row:
+    settings, known = _settings(record, where, folder, kind.inputs()), kind.model_fields.keys()
     for name in settings.keys() - known - others:
         near = difflib.get_close_matches(name, known, 1, 0.75)
         # `prompt_id` and `weight` are columns of their own, not slips.
@@ -49,7 +53,7 @@ def _row(record: Any, where: str, folder: Path, known: Collection[str], others: 
     return Row(where, {name: value for name, value in settings.items() if name in known})
 
 
-def rows_of(records: Iterable[tuple[str, Any]], path: Path, known: Collection[str]) -> Iterator[Row | VcoreError]:
+def rows_of(records: Iterable[tuple[str, Any]], path: Path, kind: type[Request]) -> Iterator[Row | VcoreError]:
     """Each record as a row, or as what is wrong with it. A record may be an error already."""
     others: set[str] = set()
     count = 0
@@ -60,7 +64,7 @@ def rows_of(records: Iterable[tuple[str, Any]], path: Path, known: Collection[st
             yield VcoreError(f"{path}, {place}: {record}")
             continue
         try:
-            yield _row(record, f"{path}, {place}", path.parent, known, others)
+            yield _row(record, f"{path}, {place}", path.parent, kind, others)
         except VcoreError as error:
             yield error
     if not count:
@@ -69,10 +73,10 @@ def rows_of(records: Iterable[tuple[str, Any]], path: Path, known: Collection[st
         log.warning(f"{path}: these columns are not settings, and are not used: {listing(map(repr, sorted(others)))}")
 
 
-def read_prompts(path: Path, known: Collection[str]) -> list[Row]:
-    """Each row's prompt and own settings. Columns outside `known` get a warning, or an error if they look mistyped."""
+def read_prompts(path: Path, kind: type[Request]) -> list[Row]:
+    """Each row's prompt and own settings. Other columns get a warning, or an error if they look mistyped."""
     rows = []
-    for row in rows_of(read_records(path), path, known):
+    for row in rows_of(read_records(path), path, kind):
         if isinstance(row, VcoreError):
             raise row
         rows.append(row)

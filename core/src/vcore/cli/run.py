@@ -31,8 +31,13 @@ def run(
     num_frames: Flags.NumFrames = None,
     fps: Annotated[float | None, flag(help="Playback rate.")] = None,
     steps: Flags.Steps = None,
-    guidance_scale: Flags.GuidanceScale = None,
+    sampler: Annotated[str | None, flag(metavar="NAME", help="euler, unipc, dpm++, lcm; see `vcore plugins`.")] = None,
+    sigmas: Annotated[str | None, flag(metavar="1,0.9,...", help="The noise level before each step.")] = None,
+    guidance: Annotated[str | None, flag(metavar="NAME", help="cfg, cfg-zero-star, apg, skip-layer or nag.")] = None,
+    guidance_scale: Annotated[str | None, flag(metavar="X|[X,...]", help="How strongly to follow the prompt.")] = None,
     guidance_scale_2: Annotated[float | None, flag(help="The same for a second expert.")] = None,
+    boundary_ratio: Annotated[float | None, flag(help="The noise level below which that expert runs.")] = None,
+    switch_step: Annotated[int | None, flag(help="Or the number of steps before it.")] = None,
     flow_shift: Flags.FlowShift = None,
     attention: Annotated[str | None, flag(metavar="NAME", help="Attention backend; see `vcore plugins`.")] = None,
     lora: Annotated[
@@ -47,8 +52,9 @@ def run(
     device: Flags.Device = None,
     dtype: Flags.Dtype = None,
     kernels: Annotated[str | None, flag(help="auto, triton (fused layers) or torch.")] = None,
-    quantize: Annotated[str | None, flag(metavar="fp8", help="FP8 linear layers; lossy.")] = None,
-    teacache: Annotated[bool | None, flag("--teacache", help="Skip steps that change little; lossy.")] = None,
+    quantize: Annotated[str | None, flag(metavar="NAME", help="Low-bit weights, such as fp8; lossy.")] = None,
+    cache: Annotated[str | None, flag(metavar="NAME", help="teacache or first-block, to skip steps; lossy.")] = None,
+    teacache: Annotated[bool | None, flag("--teacache", help="Short for --cache teacache.")] = None,
     num_gpus: Flags.NumGpus = None,
     sp_size: Flags.SpSize = None,
     tp_size: Flags.TpSize = None,
@@ -61,7 +67,10 @@ def run(
     overwrite: Annotated[bool | None, flag("--overwrite", help="Replace existing files.")] = None,
     dry_run: Annotated[bool | None, flag("--dry-run", help="Check everything and print the plan.")] = None,
 ) -> None:
-    """Generate video. Settings that you leave out come from the checkpoint."""
+    """Generate video. Settings that you leave out come from the checkpoint.
+
+    A model's or a stage's own settings and inputs are flags too, such as --true-cfg-scale.
+    """
     flags = {name: value for name, value in locals().items() if name not in ("words", "assignments", "config")}
     if words and prompt is not None:
         raise VcoreError("the prompt was given twice, once with --prompt")

@@ -6,65 +6,55 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from vcore.cli.config import FromConfig
 from vcore.cli.prompts import Row, read_prompts, rows_of
 from vcore.errors import VcoreError, listing, suggest
 from vcore.files import user_path
 from vcore.lora import parse_loras
 from vcore.options import Options
-from vcore.pipeline import Pipeline
+from vcore.pipeline import LoadOptions, Pipeline
 from vcore.request import Request
 
 log = logging.getLogger("vcore")
 
+# A command decides how its ranks are used.
+_LOAD_OPTIONS = LoadOptions.model_fields.keys() - {"num_gpus", "sp_size", "dp_size"}
 
-class PipelineOptions(Options):
-    model: str | None = None
-    device: str | None = None
-    dtype: str | None = None
-    attention: str | None = None
-    attention_options: dict[str, Any] = {}
-    preset: str | None = None
-    model_options: dict[str, Any] = {}
-    kernels: str = "auto"
-    quantize: str | None = None
-    teacache: bool | dict[str, Any] = False
-    stages: list[str] | dict[str, dict[str, Any]] = []
-    validators: bool | dict[str, bool | dict[str, Any]] = True
-    lora: Any = None
+
+class _LoraFlags(Options):
     allow_unmatched: bool = False
-    transformer: str | None = None
-    transformer_2: str | None = None
-    max_memory: str | float | None = None
-    placement: str = "auto"
 
 
 def among(values: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name in names and value is not None}
 
 
-def _settings_of(pipe: Pipeline) -> set[str]:
-    return pipe.model.request_type.model_fields.keys() - {"latents"}
+def _located(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_located(item) for item in value]
+    return value.as_file() if isinstance(value, FromConfig) else value
 
 
 def make_pipeline(
     values: Mapping[str, Any], own: Collection[str] = (), **fixed: Any
 ) -> tuple[Pipeline, dict[str, Any]]:
     """The pipeline, and the settings for its requests. `own` names the values that the command takes itself."""
-    options = PipelineOptions.parse(among(values, PipelineOptions.model_fields), "settings")
-    if options.allow_unmatched and not options.lora:
-        raise VcoreError("--allow-unmatched goes with --lora")
-    loras = [
-        replace(lora, allow_unmatched=True) if options.allow_unmatched else lora for lora in parse_loras(options.lora)
-    ]
-    pipe = Pipeline(**{**options.model_dump(exclude={"allow_unmatched"}), "lora": loras, **fixed})
-    known = {*_settings_of(pipe), *PipelineOptions.model_fields, *own}
+    loras = parse_loras(values.get("lora"))
+    if _LoraFlags.parse(among(values, _LoraFlags.model_fields), "settings").allow_unmatched:
+        if not loras:
+            raise VcoreError("--allow-unmatched goes with --lora")
+        loras = tuple(replace(lora, allow_unmatched=True) for lora in loras)
+    pipe = Pipeline(**{**among(values, _LOAD_OPTIONS), "lora": loras, **fixed})
+    kind = pipe.request_type
+    known = {*kind.model_fields, *_LOAD_OPTIONS, *_LoraFlags.model_fields, *own}
     if unknown := sorted(values.keys() - known):
         raise VcoreError(f"unknown option {unknown[0]!r}. {suggest(unknown[0], known)}")
-    return pipe, among(values, _settings_of(pipe))
+    settings = among(values, kind.model_fields)
+    return pipe, {name: _located(value) if name in kind.inputs() else value for name, value in settings.items()}
 
 
 def prompt_rows(file: str, pipe: Pipeline, settings: Mapping[str, Any]) -> list[Row]:
-    rows = read_prompts(user_path(file), _settings_of(pipe))
+    rows = read_prompts(user_path(file), pipe.request_type)
     if both := settings.keys() & {name for row in rows for name in row.settings}:
         log.warning(f"rows of {file} have their own {listing(sorted(both))}, which outranks the command's")
     return rows
@@ -99,4 +89,4 @@ def adapted_rows(
         except VcoreError as error:
             return error
 
-    return rows_of(((place, adapted(record)) for place, record in records), path, _settings_of(pipe))
+    return rows_of(((place, adapted(record)) for place, record in records), path, pipe.request_type)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vcore._single_file import is_marker, unwrapped
+from vcore.checkpoint._single_file import is_marker, unwrapped
 from vcore.errors import VcoreError
 from vcore.lora._alpha import for_folder, peft_settings, scale
 from vcore.tensorfile import read_header

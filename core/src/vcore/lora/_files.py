@@ -6,7 +6,7 @@ from typing import Any
 
 import pydantic
 
-from vcore._registry import hints
+from vcore._engine.registry import hints
 from vcore.errors import VcoreError, listing
 from vcore.files import parse_json, user_path
 from vcore.tensorfile import read_header, read_metadata

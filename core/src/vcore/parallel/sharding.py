@@ -1,26 +1,18 @@
 """Shards a DiT's repeated blocks with FSDP2, each as soon as it has loaded."""
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
-from vcore import _loading
-from vcore.checkpoint import Checkpoint
-from vcore.parts import Weights
-from vcore.runtime import Runtime
+from vcore.transform import Transform
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-__all__ = ["join_shards", "load_by_block", "shard"]
-
-
-def load_by_block(part: Weights, checkpoint: Checkpoint, runtime: Runtime, then: Callable[[nn.Module], None]) -> None:
-    """As `part.load`, but `then` gets each block before the next one takes room."""
-    _loading.load_in_blocks(part, checkpoint, runtime, (), False, None, then)
+__all__ = ["join_shards", "shard"]
 
 
 def shard(module: nn.Module, parameters: Collection[nn.Parameter], mesh: "DeviceMesh", dtype: torch.dtype) -> None:
@@ -40,3 +32,18 @@ def join_shards(dit: nn.Module, mesh: "DeviceMesh", dtype: torch.dtype) -> None:
     shard(dit, (), mesh, dtype)
     # The hook that this warns of losing has no parameters to gather.
     warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \({type(dit).__name__}\) returned a view")
+
+
+class Shard(Transform):
+    """For generating. The first block stays whole, as when streaming, since a step cache's signal may come from it."""
+
+    def __init__(self, mesh: "DeviceMesh", dtype: torch.dtype, first: nn.Module) -> None:
+        super().__init__()
+        self._mesh, self._dtype, self._first = mesh, dtype, first
+
+    def apply(self, block: nn.Module, name: str) -> None:
+        if block is not self._first:
+            shard(block, [x for x in block.parameters() if x.dtype == self._dtype], self._mesh, self._dtype)
+
+    def finish(self, dit: nn.Module) -> None:
+        join_shards(dit, self._mesh, self._dtype)

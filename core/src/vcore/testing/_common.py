@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vcore._registry import describe
-from vcore._selection import make
+from vcore._engine.registry import describe, make
 
 Settings = Mapping[str, Any] | None
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vcore._registry import registry
+from vcore._engine.registry import registry
 from vcore.media.write import write_video
 from vcore.tensorfile import read_header
 from vcore.testing._common import Settings, component, doing, require

@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vcore._registry import registry
-from vcore.attention import AttentionBackend, Call, Case, Plan
+from vcore._engine.registry import registry
+from vcore.attention import AttentionBackend, Blocks, CachedPass, Call, Case, Plan, run_blocks
 from vcore.dense import Dense
 from vcore.errors import VcoreError, listing
 from vcore.namemap import NameMap
+from vcore.parallel.groups import Group
 from vcore.parts import Weights
 from vcore.pipeline import Pipeline
 from vcore.request import Request
+from vcore.sampling import StepCache
 from vcore.stage import FRAMES, LATENTS
 from vcore.testing._common import Settings, distance, doing, require
 from vcore.testing._stage import Watcher
@@ -73,7 +75,7 @@ def check_model(
                     if backends is None:
                         continue
                     raise
-                if backends is not None or _supports(other.attention[1], pipe._case(request)):
+                if backends is not None or _supports(other.attention[1], pipe._engine.components.case(request)):
                     generate(other, settings)
                     ran.append(name)
         return ran
@@ -165,24 +167,32 @@ class _Probe(Dense):
         return super().attend(q, k, v, call)
 
 
+class _Signals(StepCache):
+    """Skips nothing, and notes which signals it is offered."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.offered: list[set[str]] = []
+
+    def start(self, steps: int, ranks: Group) -> CachedPass:
+        def run(blocks: Blocks, x: Any, signals: Mapping[str, Tensor], step: int) -> Any:
+            self.offered.append({*signals})
+            return run_blocks(blocks, x)
+
+        return run
+
+
 def _check_dit(opened: Callable[..., Pipeline], request: Request) -> None:
-    first, second = _Probe(shuffles=False), _Probe(shuffles=True)
+    first, second, cache = _Probe(shuffles=False), _Probe(shuffles=True), _Signals()
     try:
-        plain, shuffled = opened(attention=first), opened(attention=second)
+        plain, shuffled = opened(attention=first, cache=cache), opened(attention=second)
     except VcoreError:  # `use_attention` insists on another backend.
         return
-    offered: list[set[str]] = []
-
-    def shortcut(blocks: Callable[[Tensor], Tensor], x: Tensor, signals: Mapping[str, Tensor], step: int) -> Tensor:
-        offered.append({*signals})
-        return blocks(x)
-
-    if declared := {*plain.model.teacache_signals}:
-        plain._shortcut = lambda steps: shortcut
-    latents = plain.denoise(request), shuffled.denoise(request)
+    declared, offered = {*plain.model.cache_signals}, cache.offered
+    latents = [x if isinstance(x := pipe.denoise(request), Tensor) else x["video"] for pipe in (plain, shuffled)]
     require(
         not declared or (offered and all(names >= declared for names in offered)),
-        f"`teacache_signals` promises {listing(sorted(declared))}. Pass those, with the blocks, to `attention.through`",
+        f"`cache_signals` promises {listing(sorted(declared))}. Pass those, with the blocks, to `attention.through`",
     )
     steps, layers = ({place[axis] for place in first.places} for axis in (0, 1))
     count = plain.model.geometry(request).layers

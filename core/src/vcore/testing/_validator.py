@@ -1,5 +1,6 @@
 """Tries a validator on requests that it should pass and refuse."""
 
+import dataclasses
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -70,7 +71,7 @@ def check_validator(
         # What the pipeline refuses by itself would show nothing about the validator.
         with doing("`refuses` must hold requests that the model itself takes"):
             requests = [pipe.request(**small(pipe, {**(settings or {}), **changes})) for changes in refuses]
-        pipe._validators = [made]
+        pipe._engine.components = dataclasses.replace(pipe._engine.components, validators=[made])
         with doing("on an ordinary request"):
             require(same(unchecked, generate(pipe, settings)), "it changed the video. Alter no value that it is shown")
         for changes, request in zip(refuses, requests, strict=True):

@@ -28,6 +28,7 @@ class CalibrationOptions(Options):
     error_budget: float | None = Field(None, gt=0)
     sparsity: list[Annotated[float, Field(gt=0, lt=1)]] = []
     window: list[Sizes] = []
+    search: list[Path] = []
     tile: Sizes = TILE
     branches: Literal["both", "positive"] = "both"
     overwrite: bool = False
@@ -44,8 +45,17 @@ class CalibrationOptions(Options):
         return list(dict.fromkeys(seen))
 
 
-def _search(pipe: Pipeline, search: Search, request: Request, windows: Sequence[Window], file: Path) -> Losses:
-    kept = Losses.read(file)
+def _given(file: Path, pipe: Pipeline, request: Request) -> Losses:
+    geometry = pipe.model.geometry(request)
+    steps, layers, heads = shape = request.num_inference_steps, geometry.layers, geometry.heads
+    if not (losses := Losses.read(file)) or losses.dense.shape[1:] != shape:
+        raise VcoreError(f"{file} is not a search of {steps} steps, {layers} layers and {heads} heads")
+    return losses
+
+
+def _search(
+    pipe: Pipeline, search: Search, request: Request, windows: Sequence[Window], kept: Losses | None, file: Path
+) -> Losses:
     missing = [window for window in windows if not kept or window not in kept.windows]
     if kept and not missing:
         say("  searched already")
@@ -68,7 +78,7 @@ def _report(strategy: Strategy, tile_grid: Window, errors: NDArray[np.float64], 
         f"Relative error of a head from there: {errors[dense_steps:].mean():.3f} mean, {errors.max():.3f} worst",
         *(
             f"  window {','.join(map(str, window)):<10} {count / counts.total():6.1%} of heads"
-            + " (dense)" * (window == tile_grid)
+            + (" (dense)" if window == tile_grid else "")
             for window, count in counts.most_common()
         ),
     ]
@@ -88,10 +98,12 @@ def run(given: Mapping[str, Any]) -> None:
     check_writable(folder / "any", overwrite=True)
 
     search = Search(options.tile)
-    pipe, requests = prepare(given, attention=search, teacache=False)
+    pipe, requests = prepare(given, attention=search, cache=None, teacache=False)
     cases = {(pipe.model.geometry(request).grid, request.num_inference_steps) for request in requests}
     if len(cases) > 1:
         raise VcoreError("a strategy is for one size and one number of steps, and these prompts have several")
+    if len(options.search) not in (0, len(requests)):
+        raise VcoreError(f"give --search once for each of the {len(requests)} prompts")
     [(grid, steps)] = cases
     dense_steps = default_dense_steps(steps) if options.skip_time_steps is None else options.skip_time_steps
     if dense_steps >= steps:
@@ -101,7 +113,8 @@ def run(given: Mapping[str, Any]) -> None:
     for number, (request, name) in enumerate(zip(requests, identity(pipe, requests, ["fps"]), strict=True), 1):
         say(f"prompt {number} of {len(requests)}: {len(candidates)} windows on {tile_grid} tiles")
         file = folder / f"{name}-{'x'.join(map(str, options.tile))}.npz"
-        searches.append(_search(pipe, search, request, candidates, file))
+        kept = _given(user_path(options.search[number - 1]), pipe, request) if options.search else Losses.read(file)
+        searches.append(_search(pipe, search, request, candidates, kept, file))
 
     branches = 2 if options.branches == "both" else 1
     windows, errors = tune(searches, candidates, tile_grid, dense_steps, options.error_budget, branches)

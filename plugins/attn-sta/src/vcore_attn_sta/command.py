@@ -21,6 +21,9 @@ def calibrate(
         list[float] | None, flag(help="Try the largest windows this sparse: 0.8, or with a budget 0.9, 0.8 and 0.5.")
     ] = None,
     window: Annotated[list[str] | None, flag(metavar="T,H,W", help="Try these windows, in tiles, instead.")] = None,
+    search: Annotated[
+        list[Path] | None, flag(metavar="FILE", help="A kept search to use, one for each prompt.")
+    ] = None,
     tile: Annotated[str | None, flag(metavar="T,H,W", help="In tokens; 6,8,8 by default.")] = None,
     branches: Annotated[str | None, flag(help="Which CFG branches count: both (the default) or positive.")] = None,
     image: Flags.Image = None,

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from vcore.errors import VcoreError
 from vcore.few_steps import Timesteps
+from vcore.latents import shift_sigma
 from vcore.sampling import guide
-from vcore.training import Batch, Loss, Network, Role, Task, TrainingMethod, noise_level, shifted
+from vcore.training import Batch, Loss, Network, Role, Task, TrainingMethod, noise_level
 from vcore_distill.student import StudentOptions, predict_clean
 
 Ratio = Annotated[float, pydantic.Field(ge=0, le=1)]
@@ -67,7 +68,7 @@ class Matching(TrainingMethod):
 
     def _noised(self, clean: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """A timestep for each sample, its noise, and the noisy sample."""
-        level = shifted((1000 * batch.uniform()).floor() / 1000, self._shift)
+        level = shift_sigma((1000 * batch.uniform()).floor() / 1000, self._shift)
         timesteps = 1000 * level.clamp(self.options.min_ratio, self.options.max_ratio)
         timesteps, noise = timesteps.float().to(batch.device, non_blocking=True), batch.noise()
         return timesteps, noise, clean.lerp(noise, noise_level(timesteps))

@@ -7,7 +7,8 @@ import pydantic
 from torch import Tensor
 
 from vcore.errors import VcoreError
-from vcore.few_steps import StepsOptions, warped
+from vcore.few_steps import StepsOptions
+from vcore.latents import shift_sigma
 from vcore.training import Task, noise_level
 
 # The schedule of the published causal students (Self-Forcing, arXiv 2506.08009).
@@ -26,7 +27,9 @@ class StudentOptions(StepsOptions):
     def steps_for(self, task: Task) -> list[float]:
         if task.timesteps != (0, 1000):
             raise VcoreError("distillation needs a model with one DiT, and this one has several experts")
-        return [round(1000 * warped(t, self.shift_for(task) if self.warp else 1), 3) for t in self.timesteps]
+        return [
+            round(1000 * shift_sigma(t / 1000, self.shift_for(task) if self.warp else 1), 3) for t in self.timesteps
+        ]
 
 
 def blocks_of(task: Task) -> Callable[[int], Sequence[range]]:

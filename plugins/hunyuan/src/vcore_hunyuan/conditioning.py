@@ -1,13 +1,17 @@
-"""The stage that encodes the prompt."""
+"""The prompt and the embedded guidance, in the forms that the DiT takes, for generating and training alike."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
+import torch
 from torch import Tensor
 
-from vcore.stage import Field, Run, Stage, State
+from vcore.stage import Run
 from vcore_hunyuan.encoders import encode_text, pool_text
-from vcore_hunyuan.request import HunyuanRequest
+from vcore_hunyuan.spec import HunyuanRequest
+
+TEXT_PARTS = ("tokenizer", "text_encoder", "tokenizer_2", "text_encoder_2")
 
 
 @dataclass(frozen=True)
@@ -18,29 +22,21 @@ class Prompt:
     pooled: Tensor
 
 
-@dataclass(frozen=True)
-class Prompts:
-    """There is no negative without classifier-free guidance."""
-
-    positive: Prompt
-    negative: Prompt | None
-
-
-TEXT: Field[Prompts] = Field("text")
+def encode_prompt(text: str, what: str, part: Callable[[str], Any], device: torch.device, limit: int = 256) -> Prompt:
+    tokenizer, llama, clip_tokenizer, clip = map(part, TEXT_PARTS)
+    return Prompt(
+        encode_text(text, what, tokenizer, llama, device, limit), pool_text(text, what, clip_tokenizer, clip, device)
+    )
 
 
-class EncodeText(Stage):
-    name = "text"
-    provides = (TEXT,)
-    uses = ("tokenizer", "text_encoder", "tokenizer_2", "text_encoder_2")
+def encode_prompts(texts: Mapping[str, str], run: Run) -> list[Prompt]:
+    limit = cast(HunyuanRequest, run.request).max_sequence_length
+    return [encode_prompt(text, what, run.part, run.runtime.device, limit) for what, text in texts.items()]
 
-    def run(self, state: State, run: Run) -> None:
-        request, device = cast(HunyuanRequest, run.request), run.runtime.device
-        llama = run.part("tokenizer"), run.part("text_encoder"), device, request.max_sequence_length
-        clip = run.part("tokenizer_2"), run.part("text_encoder_2"), device
 
-        def encode(text: str, what: str) -> Prompt:
-            return Prompt(encode_text(text, what, *llama), pool_text(text, what, *clip))
+def embedded_guidance(scale: float, dtype: torch.dtype) -> float:
+    """The DiT's `guidance`, rounded as diffusers and FastVideo round it: in bfloat16, a scale of 6 gives 6016.
 
-        negative = encode(request.negative_prompt, "negative prompt") if request.guided else None
-        state[TEXT] = Prompts(encode(request.prompt, "prompt"), negative)
+    The network takes sines of this number, so 6000 is quite another input, and would make another video from a seed.
+    """
+    return float(torch.tensor(scale, dtype=dtype) * 1000)

@@ -3,7 +3,9 @@
 Residual streams are float32 [batch, tokens, width]. `condition` is [batch, 1, width] in the weights' precision.
 """
 
+import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +15,8 @@ from vcore.attention import Attention, SelfAttention
 from vcore.embeddings import rope_table, timestep_features
 from vcore.layers import AddNorm, FeedForward, Fusable, PerHeadNorm
 from vcore.parts import DiT
-from vcore_hunyuan.config import DiTConfig
 from vcore_hunyuan.embedders import EPS, TIME_FEATURES, Embedder, Modulation, TokenRefiner
+from vcore_hunyuan.spec import DiTConfig
 
 SIGNAL = "modulated_input"
 # Globs of the parameters outside the blocks that scale everything else, which keep their precision.
@@ -120,6 +122,27 @@ class SingleBlock(nn.Module):
         return self.add_norm(x, self.ffn(h, read), gate, dtype=condition.dtype)[0]
 
 
+@dataclass
+class _Text:
+    """Carries the text tokens from block to block, so that each block is a function of the video tokens alone."""
+
+    words: Tensor
+    condition: Tensor
+    rope: Tensor
+    attention: Attention
+    joint: Tensor | None = None
+
+    def double(self, block: nn.Module, video: Tensor) -> Tensor:
+        video, self.words = block(video, self.words, self.condition, self.rope, self.attention)
+        return video
+
+    def single(self, block: nn.Module, video: Tensor) -> Tensor:
+        # After the first of these blocks, `video` is a view of `joint`.
+        joint = torch.cat([video, self.words], 1) if self.joint is None else self.joint
+        self.joint = result = block(joint, self.condition, self.rope, self.attention)
+        return result[:, : video.shape[1]]
+
+
 class HunyuanDiT(DiT):
     def __init__(self, config: DiTConfig) -> None:
         super().__init__()
@@ -168,16 +191,10 @@ class HunyuanDiT(DiT):
         time, strength = (timestep_features(value.view(batch, 1), TIME_FEATURES) for value in (timesteps, guidance))
         condition = F.silu(self.time_in(time) + self.guidance_in(strength) + self.pooled_in(pooled[:, None])).to(dtype)
 
-        def blocks(x: Tensor) -> Tensor:
-            video_tokens, words = x.shape[1], self.refiner(text, time)
-            for block in self.double_blocks:
-                x, words = block(x, words, condition, rope, attention)
-            x = torch.cat([x, words], 1)
-            for block in self.single_blocks:
-                x = block(x, condition, rope, attention)
-            return x[:, :video_tokens]
-
-        x = attention.through(blocks, x, {} if attention.shortcut is None else {SIGNAL: self._signal(x, condition)})
+        words = _Text(self.refiner(text, time), condition, rope, attention)
+        blocks = [functools.partial(words.double, block) for block in self.double_blocks]
+        blocks += [functools.partial(words.single, block) for block in self.single_blocks]
+        x = attention.through(blocks, x, {} if attention.cache is None else {SIGNAL: self._signal(x, condition)})
         scale, shift = 1 + self.head_scale(condition).float(), self.head_shift(condition).float()
         x = attention.leave(self.head(self.add_norm(x, None, None, scale, shift, dtype=dtype)[1]))
         x = x.view(batch, frames, height, width, -1, side, side).permute(0, 4, 1, 2, 5, 3, 6)

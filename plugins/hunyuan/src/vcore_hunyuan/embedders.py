@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vcore_hunyuan.config import DiTConfig
+from vcore_hunyuan.spec import DiTConfig
 
 EPS = 1e-6
 TIME_FEATURES = 256

@@ -4,32 +4,28 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
+import numpy as np
+
 from vcore.attention import Geometry
 from vcore.checkpoint import Checkpoint
 from vcore.decoding import Decode
-from vcore.errors import VcoreError
-from vcore.flow import FlowModel, FlowOptions
+from vcore.flow import FlowModel
 from vcore.model import Preset, SizeRule
 from vcore.options import Options
 from vcore.parts import Part, Weights
 from vcore.request import Request
 from vcore.runtime import Runtime
-from vcore.sampling import Noise, scheduler_shift
+from vcore.sampling import Denoise, EncodeText, Noise, scheduler_shift
 from vcore.stage import Stage
-from vcore_hunyuan import decoder, encoders, names, presets, samplers
-from vcore_hunyuan.conditioning import EncodeText
-from vcore_hunyuan.config import DiTConfig, VAEConfig
+from vcore_hunyuan import encoders, names, presets
+from vcore_hunyuan.conditioning import TEXT_PARTS, encode_prompts
+from vcore_hunyuan.denoiser import HunyuanDenoiser
 from vcore_hunyuan.dit import FLOAT32, SIGNAL, HunyuanDiT
-from vcore_hunyuan.request import HunyuanRequest
+from vcore_hunyuan.spec import HunyuanOptions, HunyuanRequest, Spec
 from vcore_hunyuan.training import HunyuanTrainable
+from vcore_hunyuan.vae import decoder
 
 _SPARE_MEMORY = 1.2
-
-
-class HunyuanOptions(FlowOptions):
-    """By default the VAE decodes in overlapping tiles."""
-
-    vae_tiling: bool = True
 
 
 class Hunyuan(FlowModel):
@@ -37,7 +33,7 @@ class Hunyuan(FlowModel):
     options: HunyuanOptions
     request_type = HunyuanRequest
     trainable_type = HunyuanTrainable
-    teacache_signals = (SIGNAL,)
+    cache_signals = (SIGNAL,)
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
@@ -45,58 +41,56 @@ class Hunyuan(FlowModel):
 
     def __init__(self, checkpoint: Checkpoint, options: Options | None = None) -> None:
         super().__init__(checkpoint, options)
-        self.dit = DiTConfig.read(checkpoint, "transformer/config.json")
-        self.vae = VAEConfig.read(checkpoint, "vae/config.json")
-        if not self.dit.in_channels == self.dit.out_channels == self.vae.latent_channels:
-            raise VcoreError(
-                f"{checkpoint.name}: a transformer with {self.dit.in_channels} channels in and {self.dit.out_channels} "
-                f"out does not fit a VAE with {self.vae.latent_channels}"
-            )
+        self.spec = Spec.read(checkpoint, self.options)
 
     @property
     def size_rule(self) -> SizeRule:
-        return SizeRule(self.vae.spatial_compression_ratio * self.dit.patch_size, self.vae.temporal_compression_ratio)
+        return SizeRule(
+            self.spec.vae.spatial_compression_ratio * self.spec.dit.patch_size, self.spec.vae.temporal_compression_ratio
+        )
 
     def presets(self) -> Sequence[Preset]:
-        return presets.fitting(self.dit)
+        return presets.fitting(self.spec.dit)
 
     def checkpoint_settings(self) -> Mapping[str, Any]:
         shift = scheduler_shift(self.checkpoint)
         return {} if shift is None else {"flow_shift": shift}
 
+    def scheduler_sigmas(self, steps: int) -> Sequence[float]:
+        return np.linspace(1, 0, steps + 1)[:-1].tolist()
+
     def latent_shape(self, request: Request) -> tuple[int, ...]:
-        frames = (request.num_frames - 1) // self.vae.temporal_compression_ratio + 1
-        stride = self.vae.spatial_compression_ratio
-        return 1, self.vae.latent_channels, frames, request.height // stride, request.width // stride
+        frames = (request.num_frames - 1) // self.spec.vae.temporal_compression_ratio + 1
+        stride = self.spec.vae.spatial_compression_ratio
+        return 1, self.spec.vae.latent_channels, frames, request.height // stride, request.width // stride
 
     def geometry(self, request: Request) -> Geometry:
         """With the longest text that the request allows. The sampler puts in each prompt's own length."""
-        (*_, frames, height, width), dit = self.latent_shape(request), self.dit
+        (*_, frames, height, width), dit = self.latent_shape(request), self.spec.dit
         grid = frames, height // dit.patch_size, width // dit.patch_size
         layers, text = dit.num_layers + dit.num_single_layers, cast(HunyuanRequest, request).max_sequence_length
         return Geometry(grid, layers, dit.num_attention_heads, dit.attention_head_dim, text_length=text)
 
     def working_memory(self, request: Request, runtime: Runtime) -> Mapping[str, int]:
-        geometry, vae_dtype = self.geometry(request), self.vae_dtype(runtime)
-        values = (math.prod(geometry.grid) + geometry.text_length) * self.dit.width
+        geometry, vae_dtype = self.geometry(request), self.options.decoder_dtype(runtime)
+        values = (math.prod(geometry.grid) + geometry.text_length) * self.spec.dit.width
         # The peak is in a double block: the first and the current float32 stream, the modulated input, qkv, the two
         # normed tensors and the three joint ones. One more covers the latents and the rotary table.
         dit = values * (2 * 4 + 10 * runtime.dtype.itemsize)
-        vae = decoder.working_memory(self.vae, request, self.options.vae_tiling, vae_dtype)
+        vae = decoder.working_memory(self.spec.vae, request, self.options.vae_tiling, vae_dtype)
         return {"dit": int(_SPARE_MEMORY * dit), "decoder": int(_SPARE_MEMORY * vae)}
 
     def parts(self, runtime: Runtime) -> Mapping[str, Part]:
-        checkpoint, dit = self.checkpoint, HunyuanDiT(self.dit)
-        vae = decoder.HunyuanDecoder(checkpoint, self.vae, self.options.vae_tiling)
+        checkpoint, dit = self.checkpoint, HunyuanDiT(self.spec.dit)
+        vae = decoder.HunyuanDecoder(checkpoint, self.spec.vae, self.options.vae_tiling)
         return {
             "tokenizer": encoders.llama_tokenizer(),
             "tokenizer_2": encoders.clip_tokenizer(),
-            "scheduler": samplers.scheduler(checkpoint),
-            "text_encoder": encoders.llama(checkpoint, runtime, self.dit.text_embed_dim),
-            "text_encoder_2": encoders.clip(checkpoint, self.dit.pooled_projection_dim),
+            "text_encoder": encoders.llama(checkpoint, runtime, self.spec.dit.text_embed_dim),
+            "text_encoder_2": encoders.clip(checkpoint, self.spec.dit.pooled_projection_dim),
             "dit": Weights("transformer", dit, names.DIT, float32=FLOAT32, other_names=names.OTHER_DITS),
-            "decoder": Weights("vae", vae, names.DECODER, self.vae_dtype(runtime)),
+            "decoder": Weights("vae", vae, names.DECODER, self.options.decoder_dtype(runtime)),
         }
 
     def stages(self) -> list[Stage]:
-        return [EncodeText(), Noise(), samplers.Denoise(self.few_steps), Decode()]
+        return [EncodeText(encode_prompts, TEXT_PARTS), Noise(), Denoise(HunyuanDenoiser), Decode()]

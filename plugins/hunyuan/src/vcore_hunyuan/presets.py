@@ -7,8 +7,8 @@ its threshold are those of the HunyuanVideo port in ali-vilab/TeaCache (Apache-2
 from dataclasses import replace
 
 from vcore.model import Preset
-from vcore_hunyuan.config import DiTConfig
 from vcore_hunyuan.dit import SIGNAL
+from vcore_hunyuan.spec import DiTConfig
 
 _TEACACHE = {
     "signal": SIGNAL,
@@ -21,7 +21,7 @@ BASE = Preset(
     "hunyuanvideo",
     {**_SHARED, "num_frames": 129, "num_inference_steps": 50, "flow_shift": 7},
     ("hunyuanvideo-community/HunyuanVideo",),
-    teacache=(_TEACACHE,),
+    cache_options={"teacache": [_TEACACHE]},
 )
 FAST = Preset(
     "fasthunyuan",
@@ -32,4 +32,4 @@ FAST = Preset(
 
 def fitting(config: DiTConfig) -> list[Preset]:
     # Sizes and steps are a fair guess for another network. TeaCache's coefficients are not.
-    return [BASE if config == DiTConfig() else replace(BASE, teacache=()), FAST]
+    return [BASE if config == DiTConfig() else replace(BASE, cache_options={}), FAST]

@@ -1,7 +1,7 @@
 """HunyuanVideo's data and its forward pass, for trainers."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pydantic
 import torch
@@ -17,12 +17,8 @@ from vcore.options import Options
 from vcore.parts import Part, Weights
 from vcore.runtime import Runtime
 from vcore.trainable import Encoders, Row, Shapes, Trainable, expect_shapes
-from vcore_hunyuan.conditioning import EncodeText
-from vcore_hunyuan.encoders import encode_text, pool_text
-from vcore_hunyuan.samplers import embedded_guidance
-
-if TYPE_CHECKING:
-    from vcore_hunyuan.model import Hunyuan
+from vcore_hunyuan.conditioning import TEXT_PARTS, embedded_guidance, encode_prompt
+from vcore_hunyuan.spec import MOST_GUIDANCE, Spec, spec_of
 
 TEXT, POOLED = "text_embedding", "pooled_embedding"
 
@@ -30,30 +26,30 @@ TEXT, POOLED = "text_embedding", "pooled_embedding"
 class Conditioning(Options):
     """The embedded guidance that the DiT is given. At 1 it predicts the data as they are, which fine-tuning needs."""
 
-    guidance: float = pydantic.Field(1.0, ge=0, le=65)
+    guidance: float = pydantic.Field(1.0, ge=0, le=MOST_GUIDANCE)
 
 
 class HunyuanTrainable(Trainable):
     options_type = Conditioning
     options: Conditioning
-    model: "Hunyuan"
-    text_parts = EncodeText.uses
+    text_parts = TEXT_PARTS
+
+    @property
+    def spec(self) -> Spec:
+        return spec_of(self.model)
 
     def parts(self, runtime: Runtime) -> Mapping[str, Part]:
         from diffusers import AutoencoderKLHunyuanVideo
 
         model, vae = self.model, build_from(self.model.checkpoint, "vae", AutoencoderKLHunyuanVideo.from_config)
         vae.decoder = vae.post_quant_conv = None
-        vae.use_tiling = model.options.vae_tiling
+        vae.use_tiling = self.spec.options.vae_tiling
         names = NameMap(unused=["decoder.*", "post_quant_conv.*"])
-        return {**model.parts(runtime), "vae_encoder": Weights("vae", vae, names, model.encoder_dtype())}
+        return {**model.parts(runtime), "vae_encoder": Weights("vae", vae, names, self.spec.options.encoder_dtype())}
 
     def encode_text(self, text: str, encoders: Encoders) -> Row:
-        parts, device = encoders.parts, encoders.runtime.device
-        return {
-            TEXT: encode_text(text, "prompt", parts["tokenizer"], parts["text_encoder"], device)[0],
-            POOLED: pool_text(text, "prompt", parts["tokenizer_2"], parts["text_encoder_2"], device)[0],
-        }
+        prompt = encode_prompt(text, "prompt", encoders.parts.__getitem__, encoders.runtime.device)
+        return {TEXT: prompt.text[0], POOLED: prompt.pooled[0]}
 
     def encode_video(self, pixels: Tensor, encoders: Encoders) -> Tensor:
         vae = encoders.parts["vae_encoder"]
@@ -61,10 +57,10 @@ class HunyuanTrainable(Trainable):
             return vae.encode(pixels[None].to(vae.device, vae.dtype)).latent_dist.mode()[0].float()
 
     def normalise(self, latents: Tensor) -> Tensor:
-        return latents * self.model.vae.scaling_factor
+        return latents * self.spec.vae.scaling_factor
 
     def check_row(self, shapes: Shapes) -> Iterator[Problem]:
-        dit = self.model.dit
+        dit = self.spec.dit
         yield from expect_shapes(shapes, {TEXT: (None, dit.text_embed_dim)})
         if POOLED in shapes or shapes.get(TEXT, (0,))[0] < 2:
             yield from expect_shapes(shapes, {POOLED: (dit.pooled_projection_dim,)})
@@ -78,7 +74,7 @@ class HunyuanTrainable(Trainable):
         for x, timestep, row in zip(latents.split(1), timesteps.split(1), rows, strict=True):
             text, pooled = row[TEXT], row.get(POOLED)
             if pooled is None:  # FastVideo keeps it, padded, in the first row.
-                text, pooled = text[1:], text[0, : self.model.dit.pooled_projection_dim]
+                text, pooled = text[1:], text[0, : self.spec.dit.pooled_projection_dim]
             velocities.append(dit(x, timestep, text[None], pooled[None].float(), guidance, attention(len(text))))
         return torch.cat(velocities)
 

@@ -17,10 +17,9 @@ from vcore.parts import Part, Weights
 from vcore.runtime import Runtime
 from vcore.tensorfile import FLOATS, StoredTensor
 from vcore.weights import check_tensors
-from vcore_stepvideo.config import CLIPConfig
+from vcore_stepvideo.spec import CLIP_FOLDER, CLIPConfig
 
-FOLDER = "hunyuan_clip/clip_text_encoder"
-_PICKLE, _SAFETENSORS = f"{FOLDER}/pytorch_model.bin", f"{FOLDER}/model.safetensors"
+_PICKLE, _SAFETENSORS = f"{CLIP_FOLDER}/pytorch_model.bin", f"{CLIP_FOLDER}/model.safetensors"
 _FORMATS = {getattr(torch, dtype): name for name, (dtype, _) in FLOATS.items()}
 
 
@@ -68,7 +67,7 @@ class _BertWeights(Weights):
         stored = self.stored(checkpoint)
         prefix = "bert." if any(name.startswith("bert.") for name in stored) else ""
         self.names = NameMap(Rule("{part}", prefix + "{part}"), unused=["*"])
-        return check_tensors(self.module, self.names, stored, str(checkpoint.folder / FOLDER)), stored
+        return check_tensors(self.module, self.names, stored, str(checkpoint.folder / CLIP_FOLDER)), stored
 
     def load(self, checkpoint: Checkpoint, runtime: Runtime) -> nn.Module:
         if checkpoint.has(_SAFETENSORS):
@@ -92,4 +91,4 @@ def clip_encoder(config: CLIPConfig) -> Part:
     from transformers import BertConfig, BertModel
 
     module = BertModel(BertConfig(**config.model_dump()), add_pooling_layer=False)
-    return _BertWeights(FOLDER, module, dtype=torch.float32, finish=_fill_buffers)
+    return _BertWeights(CLIP_FOLDER, module, dtype=torch.float32, finish=_fill_buffers)

@@ -1,31 +1,25 @@
-"""The stage that encodes the prompts."""
+"""The prompts and the time, in the forms that the DiT takes, for generating and training alike."""
 
-from dataclasses import dataclass
-from typing import cast
+from collections.abc import Mapping
+from typing import Any, cast
 
-from vcore.stage import Field, Run, Stage, State
+from torch import Tensor
+
+from vcore.attention import Attention
+from vcore.stage import Run
+from vcore_stepvideo.dit import Context
 from vcore_stepvideo.encoders import Text, encode_texts
-from vcore_stepvideo.request import StepVideoRequest
+from vcore_stepvideo.spec import StepVideoRequest
+
+TEXT_PARTS = ("tokenizer", "text_encoder", "clip_tokenizer", "clip_encoder")
 
 
-@dataclass(frozen=True)
-class Prompts:
-    """There is no negative without guidance."""
-
-    positive: Text
-    negative: Text | None = None
+def encode_prompts(texts: Mapping[str, str], run: Run) -> list[Text]:
+    magic = cast(StepVideoRequest, run.request).positive_magic
+    pairs = [(text, magic if what == "prompt" else "") for what, text in texts.items()]
+    return encode_texts(pairs, *map(run.part, TEXT_PARTS))
 
 
-TEXT: Field[Prompts] = Field("text")
-
-
-class EncodeText(Stage):
-    name = "text"
-    provides = (TEXT,)
-    uses = ("tokenizer", "text_encoder", "clip_tokenizer", "clip_encoder")
-
-    def run(self, state: State, run: Run) -> None:
-        request = cast(StepVideoRequest, run.request)
-        texts = [(request.prompt, request.positive_magic), *([(request.negative_prompt, "")] if request.guided else [])]
-        tools = [run.part(name) for name in EncodeText.uses]
-        state[TEXT] = Prompts(*encode_texts(texts, *tools))
+def velocity(dit: Any, x: Tensor, sigmas: Tensor, context: Context, attention: Attention, reverse: bool) -> Tensor:
+    """Noise minus video, at noise levels of [batch], whichever way the DiT's time runs."""
+    return dit(x, sigmas.float(), context, attention) if reverse else -dit(x, (1 - sigmas).float(), context, attention)

@@ -13,7 +13,7 @@ from vcore.attention import Attention, SelfAttention
 from vcore.embeddings import rope_table, timestep_features
 from vcore.layers import AddNorm, CrossAttention, FeedForward, PerHeadNorm
 from vcore.parts import DiT
-from vcore_stepvideo.config import DiTConfig
+from vcore_stepvideo.spec import DiTConfig
 
 # Globs of the parameters that scale everything else, which keep their precision.
 FLOAT32 = ("time_*", "*modulation", "*.norm1.*", "*.norm2.*")
@@ -32,6 +32,8 @@ class Context:
     text: Tensor
     lengths: Sequence[int]
     cache: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    negative: "Context | None" = None
+    """For `Attention.mix`."""
 
 
 @functools.cache
@@ -83,14 +85,20 @@ class Block(nn.Module):
             context.cache[self] = pair
         return pair
 
-    def cross_attention(self, x: Tensor, context: Context) -> Tensor:
-        q = self.cross_q_norm(self.cross_q(x.to(context.text.dtype)).unflatten(-1, (self.heads, -1)))
+    def _read(self, q: Tensor, context: Context) -> Tensor:
         k, v = self.keys_values(context)
         if min(context.lengths) == k.shape[1]:
-            return self.cross_out(self.cross_attend(q, k, v).flatten(2))
+            return self.cross_attend(q, k, v).flatten(2)
         # A call for each sample keeps the fast kernels, which take no mask.
         reads = [self.cross_attend(q[i, None], k[i, None, :n], v[i, None, :n]) for i, n in enumerate(context.lengths)]
-        return self.cross_out(torch.cat(reads).flatten(2))
+        return torch.cat(reads).flatten(2)
+
+    def cross_attention(self, x: Tensor, context: Context, attention: Attention) -> Tensor:
+        q = self.cross_q_norm(self.cross_q(x.to(context.text.dtype)).unflatten(-1, (self.heads, -1)))
+        read = self._read(q, context)
+        if attention.mix and context.negative:
+            read = attention.mix(read, self._read(q, context.negative))
+        return self.cross_out(read)
 
     def forward(self, x: Tensor, time: Tensor, rope: Tensor, context: Context, attention: Attention) -> Tensor:
         """`x` is float32 [batch, tokens, width], and `time` is [batch, 1, 6, width]."""
@@ -100,7 +108,7 @@ class Block(nn.Module):
         h = add_norm(x, None, None, *_folded(self.norm1, scale, shift))[1]
         h = self.self_attention(h, rope, attention)
         x = add_norm(x, h, gate)[0]
-        h = self.cross_attention(x, context)
+        h = self.cross_attention(x, context, attention)
         x, h = add_norm(x, h, None, *_folded(self.norm2, ffn_scale, ffn_shift))
         h = self.ffn(h)
         return add_norm(x, h, ffn_gate)[0]
@@ -148,13 +156,9 @@ class StepVideoDiT(DiT):
         modulation = self.time_modulation(F.silu(time)).unflatten(-1, (6, -1))
         shift, scale = (self.modulation + time[:, :, None]).unbind(2)
 
-        def blocks(x: Tensor) -> Tensor:
-            for block in self.blocks:
-                x = block(x, modulation, rope, context, attention)
-            return x
-
+        blocks = [lambda x, block=block: block(x, modulation, rope, context, attention) for block in self.blocks]
         signals = {}
-        if attention.shortcut is not None:
+        if attention.cache is not None:
             # The published coefficients are for the first block's norm under the head's modulation, not its own.
             first = cast(Block, self.blocks[0])
             signals[SIGNAL] = first.add_norm(x, None, None, *_folded(first.norm1, scale, shift), dtype=dtype)[1]

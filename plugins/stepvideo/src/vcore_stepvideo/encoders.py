@@ -14,7 +14,7 @@ from vcore.parts import Files, Part, Weights
 from vcore.runtime import Runtime
 from vcore.tokens import read_tokenizer
 from vcore_stepvideo import names
-from vcore_stepvideo.config import CLIPConfig, LLMConfig
+from vcore_stepvideo.spec import CLIPConfig, LLMConfig
 from vcore_stepvideo.step_llm import StepLLM
 
 log = logging.getLogger("vcore")

@@ -2,8 +2,8 @@
 
 import torch
 
-from vcore_stepvideo.config import CHUNK_FRAMES, DiTConfig, VAEConfig
 from vcore_stepvideo.encoders import CLIP_TOKENS, LLM_TOKENS
+from vcore_stepvideo.spec import CHUNK_FRAMES, DiTConfig, VAEConfig
 
 
 def dit(config: DiTConfig, tokens: int, dtype: torch.dtype) -> int:

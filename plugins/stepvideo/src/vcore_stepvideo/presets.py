@@ -7,8 +7,8 @@ and threshold are those of FastVideo's Step-Video sampling script, for 50 steps 
 from dataclasses import replace
 
 from vcore.model import Preset
-from vcore_stepvideo.config import DiTConfig
 from vcore_stepvideo.dit import SIGNAL
+from vcore_stepvideo.spec import DiTConfig
 
 POSITIVE_MAGIC = (
     "超高清、HDR 视频、环境光、杜比全景声、画面稳定、流畅动作、逼真的细节、专业级构图、"
@@ -32,7 +32,7 @@ BASE = Preset(
     "stepvideo-t2v",
     {**_SHARED, "num_inference_steps": 50, "guidance_scale": 9, "flow_shift": 13},
     ("stepfun-ai/stepvideo-t2v", "FastVideo/stepvideo-t2v-diffusers"),
-    teacache=[{"signal": SIGNAL, "threshold": 0.23, "coefficients": _FIT}],
+    cache_options={"teacache": [{"signal": SIGNAL, "threshold": 0.23, "coefficients": _FIT}]},
 )
 TURBO = Preset(
     "stepvideo-t2v-turbo",
@@ -43,4 +43,4 @@ TURBO = Preset(
 
 def fitting(dit: DiTConfig) -> list[Preset]:
     # Sizes and steps are a fair guess for another network. TeaCache's coefficients are not.
-    return [BASE if dit == DiTConfig() else replace(BASE, teacache=()), TURBO]
+    return [BASE if dit == DiTConfig() else replace(BASE, cache_options={}), TURBO]

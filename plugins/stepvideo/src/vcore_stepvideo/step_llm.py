@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vcore_stepvideo.config import LLMConfig
+from vcore_stepvideo.spec import LLMConfig
 
 
 def position_bias(heads: int, tokens: int, device: torch.device) -> Tensor:

@@ -42,6 +42,8 @@ class Description:
     settings: dict[str, Any]
     files: dict[str, bytes]
     expert: int | None
+    changed: dict[str, Any]
+    """The settings in which it differs from its base. A LoRA records these, and so also suits the base's kin."""
 
     def write(self, folder: Path) -> None:
         for name, data in self.files.items():
@@ -53,7 +55,12 @@ def base_files(checkpoint: Checkpoint, parts: set[str], trained: str) -> list[Pa
     """What the export takes over unchanged, relative to the checkpoint."""
     root = checkpoint.folder
     parts = parts | {name for name in checkpoint.index if (root / name).is_dir() and name.isidentifier()}
-    files = [root / "model_index.json", root / trained / "config.json", *root.glob("LICENSE*"), *root.glob("NOTICE*")]
+    files = [
+        root / checkpoint.index_file,
+        root / trained / "config.json",
+        *root.glob("LICENSE*"),
+        *root.glob("NOTICE*"),
+    ]
     files += [path for folder in sorted(parts - {trained}) for path in sorted((root / folder).rglob("*"))]
     return [path.relative_to(root) for path in files if path.is_file()]
 
@@ -79,7 +86,7 @@ def without_weights(
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         try:
-            for file in (root / "model_index.json", *root.glob("*/*config.json")):
+            for file in (root / base.checkpoint.index_file, *root.glob("*/*config.json")):
                 _share(file, folder / file.relative_to(root), temporary=True)
             if description:
                 description.write(folder)
@@ -106,7 +113,8 @@ def _stored_tensors(
     for name, pieces in part.names.by_stored(parameters).items():
         yield name, torch.cat([rows(piece) for piece in pieces])
     stored = part.stored(network.role.pipe.checkpoint)
-    yield from ((name, read_tensor(stored[name])) for name in stored if part.names.is_unused(name))
+    buffers = part.names.by_stored(dict(network.dit.named_buffers()))
+    yield from ((name, read_tensor(stored[name])) for name in stored if name in buffers or part.names.is_unused(name))
 
 
 def write_shards(folder: Path, tensors: Iterator[tuple[str, Tensor]], limit: int) -> None:
@@ -161,7 +169,7 @@ def write_export(
             _share(network.role.pipe.checkpoint.folder / file, partial / file, temporary)
         write_shards(partial / network.part.folder, _stored_tensors(network, trained, runtime), SHARD_BYTES)
         if lora:
-            header = {"version": _LORA_VERSION, "expert": description.expert, "settings": description.settings}
+            header = {"version": _LORA_VERSION, "expert": description.expert, "settings": description.changed}
             write_tensors(partial / LORA, lora, {"vcore": json.dumps(header)})
         description.write(partial)
         _write_contents(partial, folders.files_in(partial))

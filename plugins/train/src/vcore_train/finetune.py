@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from vcore.errors import VcoreError
+from vcore.latents import shift_sigma
 from vcore.options import Options
-from vcore.training import Batch, Loss, Network, Role, Task, TrainingMethod, noise_level, shifted
+from vcore.training import Batch, Loss, Network, Role, Task, TrainingMethod, noise_level
 
 LEVELS = 1000
 
@@ -65,7 +66,7 @@ class Finetune(TrainingMethod):
         if self.options.frames_per_block and not task.timesteps_by_frame:
             raise VcoreError("frames_per_block needs a model that takes a timestep for each frame")
         levels = torch.arange(LEVELS, 0, -1, dtype=torch.float64) / LEVELS
-        sigmas, (least, most) = shifted(levels, self.options.shift or task.defaults.flow_shift or 1), task.timesteps
+        sigmas, (least, most) = shift_sigma(levels, self.options.shift or task.defaults.flow_shift or 1), task.timesteps
         own = (1000 * sigmas >= least) & ((1000 * sigmas < most) | (most == 1000))
         if not own.any():
             raise VcoreError(f"at this shift no noise level lies in the expert's timesteps, {least:g} to {most:g}")

@@ -5,7 +5,7 @@ import functools
 import json
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 from vcore.errors import CheckFailed, VcoreError, listing, suggest
 from vcore.files import user_path
 from vcore.parallel.groups import ALONE, Group
+from vcore.pipeline import Pipeline
 from vcore.request import Request
 from vcore.trainable import LATENT, STATES
 from vcore.training import Role, Task, make_method
@@ -24,7 +25,7 @@ from vcore_train.encoders import built_parts
 from vcore_train.notices import mention_surprises
 from vcore_train.output import Output
 from vcore_train.ranks import Ranks, Sizes
-from vcore_train.roles import Player
+from vcore_train.roles import RoleModel
 from vcore_train.undistilled import undistilled_settings
 
 log = logging.getLogger("vcore")
@@ -32,17 +33,13 @@ log = logging.getLogger("vcore")
 _SIZE = {"height", "width", "num_frames"}
 
 
-def _player(name: str, role: Role, config: Config) -> Player:
+def _role_model(name: str, role: Role, config: Config) -> RoleModel:
     try:
-        return Player(name, role, config)
+        return RoleModel(name, role, config)
     except VcoreError as error:
         if role.exported:
             raise
         raise VcoreError(f"for the {name}, whose settings are under roles.{name}: {error}") from None
-
-
-def _of_requests(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if name != "sampler"}
 
 
 class Job:
@@ -69,12 +66,12 @@ class Job:
         exported_first = sorted(
             roles, key=lambda name: not roles[name].exported
         )  # So that common mistakes get plain errors.
-        players = {name: _player(name, roles[name], config) for name in exported_first}
-        self.players = {name: players[name] for name in roles}
-        self.lead = next(player for player in self.players.values() if player.exported)
+        models = {name: _role_model(name, roles[name], config) for name in exported_first}
+        self.models = {name: models[name] for name in roles}
+        self.lead = next(role_model for role_model in self.models.values() if role_model.exported)
         self.pipe, self.trainable, self.runtime = self.lead.pipe, self.lead.model, self.lead.pipe.runtime
         # A student that is distilled already has lost the guidance and shift at which its teacher works.
-        source = next((player for player in self.players.values() if not player.trainable), self.lead)
+        source = next((role_model for role_model in self.models.values() if not role_model.trainable), self.lead)
         self._causality = self.trainable.causality()
         blocks = self._causality.blocks if self._causality else None
         self.base_timesteps = getattr(self.pipe.defaults(), "timesteps", None) or ()
@@ -83,7 +80,7 @@ class Job:
             undistilled = undistilled_settings(self.lead, self.base_timesteps)
         usual = source.pipe.defaults()
         if source is self.lead:
-            usual = usual.model_copy(update=_of_requests(undistilled))
+            usual = usual.model_copy(update=undistilled)
         self.method.prepare(Task(usual, self.lead.timesteps, self.trainable.timesteps_by_frame, blocks))
         with suppress(CheckFailed):
             source.pipe.request("")  # It tells the user if the preset is a guess, which training builds on.
@@ -97,14 +94,14 @@ class Job:
         self.defaults = self._defaults()
         mention_surprises(self)
         self.validation = self._validation()
-        for player in self.players.values():
-            player.check_shapes(set(self.shapes), self.sizes.tokens)
-            player.check_files()
-            if player.pipe.checkpoint.folder != self.pipe.checkpoint.folder:
-                Dataset(config.data, player.model, self.runtime)  # Its encoders must be those of the data too.
+        for role_model in self.models.values():
+            role_model.check_shapes(set(self.shapes), self.sizes.tokens)
+            role_model.check_files()
+            if role_model.pipe.checkpoint.folder != self.pipe.checkpoint.folder:
+                Dataset(config.data, role_model.model, self.runtime)  # Its encoders must be those of the data too.
         self.files = self._base_files()
         self.export_names = [*self.files, *(Path(name) for name, _ in self._attention_files.values())]
-        folders = [player.pipe.checkpoint.folder for player in self.players.values()]
+        folders = [role_model.pipe.checkpoint.folder for role_model in self.models.values()]
         if any(folder.resolve() == config.output.resolve() for folder in folders):
             raise VcoreError(f"{config.output} is the model's own folder. Choose another output")
         world.by_first(lambda: self.output.check([*folders, *config.data], self.export_names))
@@ -149,14 +146,14 @@ class Job:
         usual = self.pipe.defaults(
             **self.config.size, fps=self.dataset.fps if counts and self.method.needs_clips else None
         )
-        usual = usual.model_copy(update=_of_requests(self.undistilled))
+        usual = usual.model_copy(update=self.undistilled)
         return self.pipe.model.request_for((1, *counts.most_common(1)[0][0]), usual) if counts else usual
 
     def _validation(self) -> list[dict[str, Any]]:
         """The keywords of `generate` for each video. A few-step student samples as it was trained to."""
         if not (wanted := self.config.validation):
             return []
-        fixed = _of_requests(self._sampling)
+        fixed = self._sampling
         if given := sorted(wanted.settings.keys() & fixed.keys()):
             raise VcoreError(f"validation.settings: a few-step student's {given[0]} is set by its training")
         settings = {**self.defaults.model_dump(include={*_SIZE, "fps"}), "seed": self.config.seed, **wanted.settings}
@@ -198,13 +195,27 @@ class Job:
         settings = self.defaults.model_dump(mode="json", exclude={"prompt", "seed"}, exclude_none=True)
         options = self.lead.backend_at(step).options.model_dump(mode="json", exclude={"kernel"}, exclude_none=True)
         options |= {option: name for option, (name, _) in self._attention_files.items()}
-        sampler = self.pipe.model.options.model_dump(include={"sampler"}, exclude_none=True)
         attention = {"attention": self.lead.attention, "attention_options": options}
-        settings = {"version": 1, **settings, **sampler, **attention, **self.undistilled, **self._sampling}
+        settings = {"version": 1, **settings, **attention, **self.undistilled, **self._sampling}
         if self.method.block_wise and self._causality:
             settings |= self._causality.exported_settings(max(shape[1] for shape in self.shapes))
         expert = self.config.expert if len(self.trainable.experts()) > 1 else None
-        return export.Description(settings, dict(self._attention_files.values()), expert)
+        base = {**self._base_settings, "version": None}
+        changed = {name: value for name, value in settings.items() if value != base.get(name)}
+        # These are read together: another sampler brings its own defaults, and a backend its options.
+        for group in (
+            ("sampler", "timesteps", "num_inference_steps", "guidance_scale", "guidance_scale_2", "flow_shift"),
+            attention,
+        ):
+            changed |= {name: settings[name] for name in group if name in settings and changed.keys() & group}
+        return export.Description(settings, dict(self._attention_files.values()), expert, changed)
+
+    @functools.cached_property
+    def _base_settings(self) -> dict[str, Any]:
+        """Those of the checkpoint alone, without the config's preset, options or backend."""
+        base = Pipeline(self.pipe.checkpoint.source, device=self.runtime.device, dtype=self.runtime.dtype, num_gpus=1)
+        options = base.attention[1].options.model_dump(mode="json", exclude={"kernel"}, exclude_none=True)
+        return {**base.defaults().model_dump(mode="json"), "attention": base.attention[0], "attention_options": options}
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
@@ -214,8 +225,10 @@ class Job:
             **config.model_dump(mode="json", include={"method", "seed", "batch_size", "expert", "lora"}),
             "ema": bool(config.ema),
             "data": self.dataset.fingerprint,
-            "model": {name: player.pipe.checkpoint.fingerprint() for name, player in self.players.items()},
-            "attention": {name: player.attention for name, player in self.players.items() if player.trainable},
+            "model": {name: role_model.pipe.checkpoint.fingerprint() for name, role_model in self.models.items()},
+            "attention": {
+                name: role_model.attention for name, role_model in self.models.items() if role_model.trainable
+            },
         }
 
     def first_step(self) -> int:
@@ -223,7 +236,7 @@ class Job:
             return 1
         run = resumed.run
         if resumed.version == 1:
-            models = {name: player.pipe.checkpoint for name, player in self.players.items()}
+            models = {name: role_model.pipe.checkpoint for name, role_model in self.models.items()}
             run = migration.upgraded_identity(run, self.dataset, models)
         resuming.check_same_run(resumed.path, run, self.identity)
         if resumed.step > self.config.steps:
@@ -232,8 +245,12 @@ class Job:
 
     def summary(self) -> str:
         roles = {
-            name: {"model": player.pipe.checkpoint.name, "attention": player.attention, "trained": player.trainable}
-            for name, player in self.players.items()
+            name: {
+                "model": role_model.pipe.checkpoint.name,
+                "attention": role_model.attention,
+                "trained": role_model.trainable,
+            }
+            for name, role_model in self.models.items()
         }
         buckets = {" x ".join(map(str, shape)): count for shape, count in Counter(self.shapes).most_common()}
         found = {"first_step": self.first_step(), "roles": roles, "rows_by_latent_shape": buckets}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -16,22 +16,32 @@ from vcore.parts import DiT
 from vcore.runtime import Runtime, triton_obstacle
 from vcore.trainable import Row
 from vcore.training import Rollout
+from vcore.transform import Transform, load_transformed
 from vcore_train import blocks
 from vcore_train.adapter import Adapter
 from vcore_train.seeds import generator_for
 
 if TYPE_CHECKING:
     from vcore_train.job import Job
-    from vcore_train.roles import Player
+    from vcore_train.roles import RoleModel
 
 # Compiling takes about a minute, which a smaller model or a shorter run would not repay.
 _LEAST_PARAMETERS_TO_COMPILE, _LEAST_STEPS_TO_COMPILE = 100_000_000, 50
 
 
+class _EachBlock(Transform):
+    def __init__(self, work: Callable[[nn.Module], None]) -> None:
+        super().__init__()
+        self._work = work
+
+    def apply(self, block: nn.Module, name: str) -> None:
+        self._work(block)
+
+
 class DiTNetwork:
     """Implements `vcore.training.CausalNetwork`. `trained` holds the parameters that the optimiser moves."""
 
-    def __init__(self, role: "Player", job: "Job") -> None:
+    def __init__(self, role: "RoleModel", job: "Job") -> None:
         config, runtime = job.config, job.runtime
         self.role, self._job, self.backend = role, job, role.backend
         self.dit, self.part = cast(DiT, role.part.module), role.part
@@ -73,7 +83,7 @@ class DiTNetwork:
                 sharding.shard(block, [p for p in usual if p.requires_grad == full], mesh, runtime.dtype)
 
         stored_as = Runtime(runtime.device, torch.float32) if full else runtime
-        sharding.load_by_block(self.part, role.pipe.checkpoint, stored_as, finish)
+        load_transformed(self.part, role.pipe.checkpoint, stored_as, [_EachBlock(finish)])
         if full:
             self.dit.requires_grad_()
         if mesh:

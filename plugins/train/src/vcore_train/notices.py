@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from vcore.few_steps import warped
+from vcore.latents import shift_sigma
 
 if TYPE_CHECKING:
     from vcore_train.job import Job
@@ -16,7 +16,7 @@ log = logging.getLogger("vcore")
 def _other_timesteps(job: "Job") -> Iterator[str]:
     """Some samplers move their timesteps by the flow shift and some do not, so either reading may match."""
     own, steps, shift = job.base_timesteps, job.method.few_steps or (), job.pipe.defaults().flow_shift or 1
-    readings = ([round(1000 * warped(t, by)) for t in own] for by in (1, shift))
+    readings = ([round(1000 * shift_sigma(t / 1000, by)) for t in own] for by in (1, shift))
     if own and steps and [round(t) for t in steps] not in readings:
         before, now = (", ".join(f"{t:.4g}" for t in timesteps) for timesteps in (own, steps))
         yield f"the {job.lead.name} was made for other timesteps ({before}) than it will train at ({now})"

@@ -15,7 +15,7 @@ from vcore_train.config import Config, RoleConfig
 from vcore_train.encoders import built_parts
 
 
-class Player:
+class RoleModel:
     """`part` is the DiT on the meta device. It has the backend's weights if the checkpoint does."""
 
     def __init__(self, name: str, role: Role, config: Config) -> None:

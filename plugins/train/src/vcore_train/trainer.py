@@ -48,12 +48,12 @@ class Trainer:
         self.job, config = job, job.config
         prompts = ["" if config.caption_dropout else None, job.method.negative_prompt]
         self.batches = Batches(job, *encode_prompts(job.trainable, job.runtime, prompts))
-        self.networks = {name: DiTNetwork(player, job) for name, player in job.players.items()}
+        self.networks = {name: DiTNetwork(role_model, job) for name, role_model in job.models.items()}
         self.optimisers = {
             name: Optimiser(
                 name, self.networks[name].trained, x.optimizer, config.ema if x.exported else None, job.ranks
             )
-            for name, x in job.players.items()
+            for name, x in job.models.items()
             if x.trainable
         }
         self.previews: dict[str, Tensor] = {}

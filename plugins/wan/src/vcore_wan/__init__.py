@@ -13,5 +13,10 @@ def vcore_models() -> list[Component]:
 
 
 @hookimpl
+def vcore_samplers() -> list[Component]:
+    return [Component("causal", "vcore_wan.causal.sampler:CausalSampler", "A causal Wan's few steps on each block")]
+
+
+@hookimpl
 def vcore_attention_backends() -> list[Component]:
-    return [Component("causal", "vcore_wan.causal_attention:Causal", "Blocks of frames that see only earlier ones")]
+    return [Component("causal", "vcore_wan.causal.attention:Causal", "Blocks of frames that see only earlier ones")]

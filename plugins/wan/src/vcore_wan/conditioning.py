@@ -1,5 +1,6 @@
-"""The stages that encode the prompt and the first frame."""
+"""The prompt and the first frame, in the forms that the DiT takes, for generating and training alike."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,94 +10,68 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from vcore.decoding import encoding_convolutions
 from vcore.runtime import Runtime
 from vcore.stage import Field, Run, Stage, State
-from vcore_wan.config import VAEConfig
 from vcore_wan.encoders import encode_text
+from vcore_wan.spec import Spec, VAEConfig
+from vcore_wan.vae.encoder import encode_pixels, normalise
+
+TEXT_PARTS = ("tokenizer", "text_encoder")
 
 
-@dataclass(frozen=True)
-class Prompts:
-    """UMT5's [1, tokens, text_dim]. There is no negative without guidance."""
-
-    positive: Tensor
-    negative: Tensor | None
+def encode_prompts(texts: Mapping[str, str], run: Run) -> list[Tensor]:
+    tokenizer, encoder = map(run.part, TEXT_PARTS)
+    return [encode_text(text, what, tokenizer, encoder, run.runtime.device) for what, text in texts.items()]
 
 
 @dataclass(frozen=True)
 class FirstFrame:
-    """An image in the forms that a model takes it in; all are None without one.
+    """I2V joins `latents` to its input as channels, and other models put them in the first frame's place.
 
-    `channels` join the latents (I2V). `latent` replaces their first frame (TI2V). `clip` is for cross-attention.
+    `clip` is for cross-attention. Both are None without an image.
     """
 
-    channels: Tensor | None = None
-    latent: Tensor | None = None
+    latents: Tensor | None = None
     clip: Tensor | None = None
 
 
-TEXT: Field[Prompts] = Field("text")
 IMAGE: Field[FirstFrame] = Field("image")
 
 
-class EncodeText(Stage):
-    name = "text"
-    provides = (TEXT,)
-    uses = ("tokenizer", "text_encoder")
-
-    def run(self, state: State, run: Run) -> None:
-        request, tools = run.request, (run.part("tokenizer"), run.part("text_encoder"), run.runtime.device)
-        negative = encode_text(request.negative_prompt, "negative prompt", *tools) if request.guided else None
-        state[TEXT] = Prompts(encode_text(request.prompt, "prompt", *tools), negative)
-
-
-def encode_pixels(vae: Any, pixels: Tensor, runtime: Runtime) -> Tensor:
-    with encoding_convolutions(runtime):
-        return vae.encode(pixels.to(runtime.device, vae.dtype)).latent_dist.mode().float()
+def encode_first_frame(
+    image: Image.Image, pixels: Tensor, frames: int, spec: Spec, part: Callable[[str], Any], runtime: Runtime
+) -> FirstFrame:
+    """`pixels` is the image at the video's size, [3, height, width] in -1..1. For I2V, mid-grey frames follow it."""
+    clip = F.pad(pixels.to(runtime.device)[None, :, None], (0, 0, 0, 0, 0, frames - 1 if spec.task == "i2v" else 0))
+    latents = normalise(encode_pixels(part("vae_encoder"), clip, runtime), spec.vae)
+    if not spec.dit.image_dim:
+        return FirstFrame(latents)
+    seen = part("image_processor")(images=image, return_tensors="pt").pixel_values.to(runtime.device)
+    return FirstFrame(latents, part("image_encoder")(seen, output_hidden_states=True).hidden_states[-2])
 
 
-def normalise(latents: Tensor, vae: VAEConfig) -> Tensor:
-    mean, std = (latents.new_tensor(x).view(-1, 1, 1, 1) for x in (vae.latents_mean, vae.latents_std))
-    return (latents - mean) / std
-
-
-def with_mask(latents: Tensor, vae: VAEConfig) -> Tensor:
-    """I2V's further channels: a mask that marks the first frame as given, and then its latents."""
-    given = latents.new_zeros(len(latents), vae.time_stride, *latents.shape[2:])
+def with_channels(x: Tensor, first: Tensor, vae: VAEConfig) -> Tensor:
+    """I2V's input: the latents, a mask that marks the first frame as given, and that frame's latents."""
+    given = first.new_zeros(len(first), vae.time_stride, *first.shape[2:])
     given[:, :, 0] = 1
-    return torch.cat([given, latents], 1)
+    return torch.cat([x, given, first], 1)
 
 
-def clip_features(image: Image.Image, processor: Any, encoder: Any, device: torch.device) -> Tensor:
-    pixels = processor(images=image, return_tensors="pt").pixel_values
-    return encoder(pixels.to(device), output_hidden_states=True).hidden_states[-2]
+def with_first_frame(x: Tensor, first: Tensor) -> Tensor:
+    return torch.cat([first, x[:, :, 1:]], 2)
 
 
 class EncodeImage(Stage):
     name = "image"
     provides = (IMAGE,)
 
-    def __init__(self, vae: VAEConfig, as_channels: bool, with_clip: bool) -> None:
+    def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self.vae, self.as_channels, self.with_clip = vae, as_channels, with_clip
-        self.uses = ("vae_encoder", "image_processor", "image_encoder") if with_clip else ("vae_encoder",)
-
-    def _latents(self, image: Image.Image, frames: int, run: Run) -> Tensor:
-        """The normalised latents of the image followed by mid-grey frames."""
-        vae, request = run.part("vae_encoder"), run.request
-        pixels = np.array(image.resize((request.width, request.height), Image.Resampling.LANCZOS))
-        clip = (torch.from_numpy(pixels).to(run.runtime.device).float() / 255 * 2 - 1).movedim(-1, 0)[None, :, None]
-        return normalise(encode_pixels(vae, F.pad(clip, (0, 0, 0, 0, 0, frames - 1)), run.runtime), self.vae)
+        self.spec, self.uses = spec, spec.image_parts
 
     def run(self, state: State, run: Run) -> None:
-        image = run.request.image
-        if image is None:
-            state[IMAGE] = FirstFrame()
-        elif not self.as_channels:
-            state[IMAGE] = FirstFrame(latent=self._latents(image, 1, run))
-        else:
-            latents, clip = self._latents(image, run.request.num_frames, run), None
-            if self.with_clip:
-                clip = clip_features(image, run.part("image_processor"), run.part("image_encoder"), latents.device)
-            state[IMAGE] = FirstFrame(channels=with_mask(latents, self.vae), clip=clip)
+        request, state[IMAGE] = run.request, FirstFrame()
+        if image := request.image:
+            resized = np.array(image.resize((request.width, request.height), Image.Resampling.LANCZOS))
+            pixels = (torch.from_numpy(resized).to(run.runtime.device).float() / 255 * 2 - 1).movedim(-1, 0)
+            state[IMAGE] = encode_first_frame(image, pixels, request.num_frames, self.spec, run.part, run.runtime)

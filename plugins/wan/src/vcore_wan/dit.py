@@ -13,7 +13,7 @@ from vcore.attention import Attention, Geometry, SelfAttention
 from vcore.embeddings import rope_table, timestep_features
 from vcore.layers import AddNorm, CrossAttention, FeedForward, HeadNorm
 from vcore.parts import DiT
-from vcore_wan.config import DiTConfig
+from vcore_wan.spec import DiTConfig
 
 TEXT_TOKENS = 512
 # Globs of the small parameters that scale everything else, which keep their precision.
@@ -32,6 +32,8 @@ class Context:
     repeats: int
     image: Tensor | None
     cache: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    negative: "Context | None" = None
+    """For `Attention.mix`."""
 
 
 class KeysValues(nn.Module):
@@ -75,9 +77,12 @@ class Block(nn.Module):
         q, k = self.q_norm(q, rope), self.k_norm(k, rope)
         return self.out(self.attend(q, k, v.view_as(k), h, attention).flatten(2))
 
-    def cross_attention(self, h: Tensor, context: Context) -> Tensor:
+    def cross_attention(self, h: Tensor, context: Context, attention: Attention) -> Tensor:
         q = self.cross_q_norm(self.cross_q(h))
         read = self.cross_attend(q, *self.text(context.text, context), context.repeats)
+        if attention.mix and (negative := context.negative):
+            unwanted = self.cross_attend(q, *self.text(negative.text, negative), negative.repeats)
+            read = attention.mix(read.flatten(2), unwanted.flatten(2)).view(read.shape)
         if self.image is not None:
             read = read + self.cross_attend(q, *self.image(context.image, context))
         return self.cross_out(read.flatten(2))
@@ -91,7 +96,7 @@ class Block(nn.Module):
         affine = self.cross_norm.weight.view(1, 1, -1), self.cross_norm.bias.view(1, 1, -1)
         x, h = add_norm(x, None, None, 1 + scale, shift)
         x, h = add_norm(x, self.self_attention(h, rope, attention), gate, *affine)
-        x, h = add_norm(x, self.cross_attention(h, context), None, 1 + ffn_scale, ffn_shift)
+        x, h = add_norm(x, self.cross_attention(h, context, attention), None, 1 + ffn_scale, ffn_shift)
         return add_norm(x, self.ffn(h), ffn_gate)[0]
 
 
@@ -157,11 +162,7 @@ class WanDiT(DiT):
         time = self.time_out(F.silu(self.time_in(timestep_features(timesteps.view(batch, -1), config.freq_dim))))
         modulation = self.time_modulation(F.silu(time)).unflatten(-1, (6, -1))
 
-        def blocks(x: Tensor) -> Tensor:
-            for block in self.blocks:
-                x = block(x, modulation, rows, rope, context, attention)
-            return x
-
+        blocks = [lambda x, block=block: block(x, modulation, rows, rope, context, attention) for block in self.blocks]
         x = attention.through(blocks, x, {"time_projection": modulation, "time_embedding": time})
         shift, scale = (self.modulation + time[:, :, None]).unbind(2)
         x = attention.leave(self.head(self.add_norm(x, None, None, 1 + scale, shift, rows, patches.dtype)[1]))

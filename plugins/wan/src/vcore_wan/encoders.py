@@ -1,4 +1,4 @@
-"""The encoders, which come from transformers and diffusers. Their slow imports wait until a part is built."""
+"""The text and image encoders, which come from transformers. Its slow import waits until a part is built."""
 
 import html
 import logging
@@ -14,7 +14,6 @@ from vcore.namemap import NameMap, Rule
 from vcore.parts import Files, Part, Weights
 from vcore.runtime import Runtime
 from vcore.tokens import read_tokenizer, token_batch
-from vcore_wan import names
 from vcore_wan.dit import TEXT_TOKENS
 
 log = logging.getLogger("vcore")
@@ -52,14 +51,6 @@ def encode_text(text: str, what: str, tokenizer: Any, encoder: nn.Module, device
         log.warning(f"the {what} has {len(ids)} tokens and was cut to the encoder's {TEXT_TOKENS}: {text[:40]!r}...")
         ids = tokenizer(text, max_length=TEXT_TOKENS, truncation=True).input_ids
     return encoder(token_batch(ids, encoder, device)).last_hidden_state
-
-
-def vae_encoder(checkpoint: Checkpoint, dtype: torch.dtype) -> Part:
-    from diffusers import AutoencoderKLWan
-
-    vae = build_from(checkpoint, "vae", AutoencoderKLWan.from_config)
-    vae.decoder = vae.post_quant_conv = None
-    return Weights("vae", vae, names.VAE_ENCODER, dtype)
 
 
 def image_processor() -> Part:

@@ -23,8 +23,6 @@ IN_ENGLISH = (
 )
 # What diffusers' converter writes into a scheduler's file, whatever the model was trained at.
 CONVERTER_SHIFT = 3
-# Between the two experts, by task.
-BOUNDARIES = {"t2v": 0.875, "i2v": 0.9}
 DMD_SETTINGS = {"timesteps": (1000, 757, 522), "guidance_scale": 1, "flow_shift": 8}
 CAUSAL_TIMESTEPS = {1: (1000, 750, 500, 250), 2: (1000, 850, 700, 550, 350, 275, 200, 125)}
 # The clips that causal models are trained on have this many latent frames.
@@ -45,7 +43,13 @@ class Published:
 def _preset(name: str, size: tuple[int, int, int], fps: int, *hub_ids: str, **settings: Any) -> Preset:
     shape = dict(zip(("num_frames", "height", "width"), size, strict=True))
     sparsity = 0.9 if "14b" in name else 0.8
-    return Preset(name, {**shape, "fps": fps, **settings}, hub_ids, {"vsa": {"sparsity": sparsity}}, FITS.get(name, ()))
+    return Preset(
+        name,
+        {**shape, "fps": fps, **settings},
+        hub_ids,
+        {"vsa": {"sparsity": sparsity}},
+        {"teacache": FITS.get(name, ())},
+    )
 
 
 def _wan(name: str, size: tuple[int, int, int], fps: int, steps: int, shift: int, *guidance: float) -> Preset:
@@ -67,7 +71,7 @@ _VSA_14B = _variant(
     _WAN_14B, "wan2.1-vsa-t2v-14b-720p", "FastVideo/Wan2.1-VSA-T2V-14B-720P-Diffusers", negative_prompt=IN_ENGLISH
 )
 _QAD_1B = _variant(
-    replace(_WAN_1B, teacache=()),
+    replace(_WAN_1B, cache_options={}),
     "fastwan-qad-1.3b",
     "FastVideo/FastWan-QAD-1.3B",
     "FastVideo/FastWan-QAD-FP8-1.3B",
@@ -135,4 +139,4 @@ def fitting(task: str, experts: int, width: int, sampler: str) -> list[Preset]:
         found = [entry for entry in found if getattr(entry, trait) == value] or found
     # Sizes and steps are a fair guess for another network. TeaCache's coefficients are not.
     same = (found[0].experts, found[0].width, found[0].sampler) == (experts, width, sampler)
-    return [entry.preset if same else replace(entry.preset, teacache=()) for entry in found]
+    return [entry.preset if same else replace(entry.preset, cache_options={}) for entry in found]

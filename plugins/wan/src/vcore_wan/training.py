@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,14 +16,12 @@ from vcore.few_steps import few_step_settings
 from vcore.parts import Part
 from vcore.runtime import Runtime
 from vcore.trainable import LATENT, Causality, Encoders, Row, Shapes, Trainable, expect_shapes
-from vcore_wan import conditioning
-from vcore_wan.causal_attention import ROLLOUT, CausalOptions
+from vcore_wan.causal.attention import ROLLOUT, CausalOptions
+from vcore_wan.conditioning import TEXT_PARTS, encode_first_frame, with_channels
 from vcore_wan.dit import TEXT_TOKENS
-from vcore_wan.encoders import encode_text, vae_encoder
-from vcore_wan.samplers import EXPERTS
-
-if TYPE_CHECKING:
-    from vcore_wan.model import Wan
+from vcore_wan.encoders import encode_text
+from vcore_wan.spec import Spec, spec_of
+from vcore_wan.vae.encoder import encode_pixels, normalise, vae_encoder
 
 TEXT, CLIP, FIRST_FRAME = "text_embedding", "clip_feature", "first_frame_latent"
 
@@ -47,54 +45,55 @@ class _Causality:
 
 
 class WanTrainable(Trainable):
-    model: "Wan"
-    text_parts = conditioning.EncodeText.uses
+    text_parts = TEXT_PARTS
     timesteps_by_frame = True
 
     @property
+    def spec(self) -> Spec:
+        return spec_of(self.model)
+
+    @property
     def image_parts(self) -> Sequence[str]:  # type: ignore[override]
-        return ("vae_encoder", *(("image_processor", "image_encoder") if self.model.dit.image_dim else ()))
+        return self.spec.image_parts
 
     def parts(self, runtime: Runtime) -> Mapping[str, Part]:
-        dtype = self.model.encoder_dtype()
-        return {**self.model.parts(runtime), "vae_encoder": vae_encoder(self.model.checkpoint, dtype)}
+        encoder = vae_encoder(self.model.checkpoint, self.spec.options.encoder_dtype())
+        return {**self.model.parts(runtime), "vae_encoder": encoder}
 
     def experts(self) -> Mapping[str, tuple[float, float]]:
-        if (boundary := self.model.boundary) is None:
+        if self.spec.boundary_ratio is None:
             return super().experts()
-        return dict(zip(EXPERTS, [(boundary, 1000), (0, boundary)], strict=True))
+        boundary = 1000 * self.spec.boundary_ratio
+        return dict(zip(self.spec.experts, [(boundary, 1000), (0, boundary)], strict=True))
 
     def encode_text(self, text: str, encoders: Encoders) -> Row:
         parts = (encoders.parts[name] for name in self.text_parts)
         return {TEXT: encode_text(text, "prompt", next(parts), next(parts), encoders.runtime.device)[0]}
 
     def encode_video(self, pixels: Tensor, encoders: Encoders) -> Tensor:
-        return conditioning.encode_pixels(encoders.parts["vae_encoder"], pixels[None], encoders.runtime)[0]
+        return encode_pixels(encoders.parts["vae_encoder"], pixels[None], encoders.runtime)[0]
 
     def encode_image(self, pixels: Tensor, encoders: Encoders) -> Row:
-        """I2V takes the first frame followed by mid-grey ones, and TI2V the frame alone."""
-        if self.model.task == "t2v":
+        if self.spec.task == "t2v":
             raise VcoreError("a causal model's first frame needs no columns of its own, so leave out --i2v")
-        first = F.pad(pixels[:, :1], (0, 0, 0, 0, 0, pixels.shape[1] - 1 if self.model.task == "i2v" else 0))
-        row = {FIRST_FRAME: self.normalise(self.encode_video(first, encoders))}
-        if self.model.dit.image_dim:
-            image = Image.fromarray(to_uint8(pixels[:, 0]).movedim(0, -1).cpu().numpy())
-            clip = encoders.parts["image_processor"], encoders.parts["image_encoder"]
-            row[CLIP] = conditioning.clip_features(image, *clip, encoders.runtime.device)[0]
-        return row
+        image = Image.fromarray(to_uint8(pixels[:, 0]).movedim(0, -1).cpu().numpy())
+        first = encode_first_frame(
+            image, pixels[:, 0], pixels.shape[1], self.spec, encoders.parts.__getitem__, encoders.runtime
+        )
+        return {name: x[0] for name, x in ((FIRST_FRAME, first.latents), (CLIP, first.clip)) if x is not None}
 
     def normalise(self, latents: Tensor) -> Tensor:
-        return conditioning.normalise(latents, self.model.vae)
+        return normalise(latents, self.spec.vae)
 
     def check_row(self, shapes: Shapes) -> Iterator[Problem]:
-        model, size = self.model, shapes.get(LATENT, (None,) * 4)[1:]
-        wanted: dict[str, Sequence[int | None]] = {TEXT: (None, model.dit.text_dim)}
-        if model.task == "i2v":
-            wanted[FIRST_FRAME] = model.vae.z_dim, *size
-        elif model.task == "ti2v" and FIRST_FRAME in shapes:
-            wanted[FIRST_FRAME] = model.vae.z_dim, None, *size[1:]
-        if model.dit.image_dim:
-            wanted[CLIP] = None, model.dit.image_dim
+        spec, size = self.spec, shapes.get(LATENT, (None,) * 4)[1:]
+        wanted: dict[str, Sequence[int | None]] = {TEXT: (None, spec.dit.text_dim)}
+        if spec.task == "i2v":
+            wanted[FIRST_FRAME] = spec.vae.z_dim, *size
+        elif spec.task == "ti2v" and FIRST_FRAME in shapes:
+            wanted[FIRST_FRAME] = spec.vae.z_dim, None, *size[1:]
+        if spec.dit.image_dim:
+            wanted[CLIP] = None, spec.dit.image_dim
         return expect_shapes(shapes, wanted)
 
     def velocity(
@@ -104,11 +103,11 @@ class WanTrainable(Trainable):
         # On a GPU the padding costs little, and one shape spares compiled blocks a second compilation.
         length = TEXT_TOKENS if latents.is_cuda else max(map(len, texts))
         text = torch.stack([F.pad(text, (0, 0, 0, length - len(text))) for text in texts])
-        context = dit.context(text, torch.stack([row[CLIP] for row in rows]) if self.model.dit.image_dim else None)
-        if self.model.task == "i2v":
+        context = dit.context(text, torch.stack([row[CLIP] for row in rows]) if self.spec.dit.image_dim else None)
+        if self.spec.task == "i2v":
             first = torch.stack([row[FIRST_FRAME][:, : latents.shape[2]] for row in rows]).float()
-            latents = torch.cat([latents, conditioning.with_mask(first, self.model.vae)], 1)
-        if self.model.task != "ti2v" or not any(FIRST_FRAME in row for row in rows):
+            latents = with_channels(latents, first, self.spec.vae)
+        if self.spec.task != "ti2v" or not any(FIRST_FRAME in row for row in rows):
             return dit(latents, timesteps, context, attention(0))
 
         # A given first frame stays clean. Its velocity is the one that leads to it, so that it adds no loss.
@@ -120,7 +119,7 @@ class WanTrainable(Trainable):
         return torch.where(pinned, (latents - first) * 1000 / timesteps.clamp_min(1e-3), velocity)
 
     def causality(self) -> Causality | None:
-        return _Causality(self.model.causal) if self.model.causal and self.model.task == "t2v" else None
+        return _Causality(self.spec.causal) if self.spec.causal and self.spec.task == "t2v" else None
 
     def exported_settings(self, timesteps: Sequence[float] | None) -> Mapping[str, Any]:
         return {**few_step_settings(timesteps), "guidance_scale": 1} if timesteps else {}

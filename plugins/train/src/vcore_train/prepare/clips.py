@@ -46,7 +46,7 @@ def _spans(frames: Iterable[tuple[float, float, T]]) -> Iterator[tuple[float, fl
 def resample(
     frames: Iterable[tuple[float, float, T]], fps: float, start: float | None = None, end: float = math.inf
 ) -> Iterator[T]:
-    """What a player shows every 1/fps seconds from `start` until `end`, given each frame's time and duration.
+    """What a role_model shows every 1/fps seconds from `start` until `end`, given each frame's time and duration.
 
     A frame that is about to appear counts as shown, so that 29.97 fps becomes 30 without an early repeat.
     """

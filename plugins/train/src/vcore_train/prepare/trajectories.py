@@ -13,7 +13,8 @@ from torch import Tensor
 from vcore import Pipeline
 from vcore.attention import Attention, Case, Plan
 from vcore.errors import VcoreError
-from vcore.few_steps import StepsOptions, warped
+from vcore.few_steps import StepsOptions
+from vcore.latents import shift_sigma
 from vcore.sampling import guide
 from vcore.trainable import STATE_TIMESTEPS, STATES, Encoders, Row, Trainable
 from vcore_train.data.dataset import MAX_ROW_BYTES
@@ -45,7 +46,8 @@ class Teacher:
         listed = StepsOptions.parse({"timesteps": given["timesteps"] or TIMESTEPS}, "--timesteps").timesteps
         evenly = (1000 * (1 - step / request.num_inference_steps) for step in range(request.num_inference_steps))
         self.timesteps, grid = (
-            [round(1000 * warped(t, request.flow_shift or 1), 3) for t in (*ts, 0)] for ts in (listed, evenly)
+            [round(1000 * shift_sigma(t / 1000, request.flow_shift or 1), 3) for t in (*ts, 0)]
+            for ts in (listed, evenly)
         )
         # A step that would pass a kept timestep is split there, so that each state is where it says.
         self._grid = sorted({*self.timesteps, *grid}, reverse=True)
@@ -57,7 +59,7 @@ class Teacher:
 
     def settings(self) -> dict[str, Any]:
         """All that decides the trajectories, beside the prompts."""
-        request = self.request.model_dump(mode="json", exclude={"prompt", "fps"}, exclude_none=True)
+        request = self.request.model_dump(mode="json", exclude={"prompt", "fps", "sampler"}, exclude_none=True)
         return {**request, "timesteps": self.timesteps, "teacher": self._pipe.checkpoint.fingerprint()}
 
     @functools.cached_property

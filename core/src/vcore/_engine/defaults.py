@@ -1,0 +1,129 @@
+"""Fills a request in: from LoRAs and vcore.json, a named preset, the checkpoint's files and a fitting preset."""
+
+import logging
+import os
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from vcore._engine.metadata import describe_file
+from vcore._engine.stored import FILE
+from vcore.errors import VcoreError, suggest
+from vcore.model import Model, Preset
+from vcore.request import Request, listed
+
+log = logging.getLogger("vcore")
+
+Settings = Mapping[str, Any]
+
+
+def _implied(layers: Sequence[Settings], model: Model) -> Iterator[Settings]:
+    """The layers with what follows from them: a sampler's own defaults, and a number of steps from a list of them."""
+    chosen: dict[str, Any] = {}
+    for layer in layers:
+        for kind in ("sampler", "guidance"):
+            if (choice := layer.get(kind)) not in (None, chosen.get(kind)):
+                chosen[kind] = choice
+                own = {"timesteps": None, **model.sampler_settings(choice)} if kind == "sampler" else {}
+                yield from _counted({kind: choice, f"{kind}_options": None, **own})
+        yield from _counted({name: value for name, value in layer.items() if name not in chosen})
+
+
+def _counted(layer: Settings) -> Iterator[Settings]:
+    """`timesteps` and `sigmas` each take the other's place."""
+    for name, other in (("timesteps", "sigmas"), ("sigmas", "timesteps")):
+        if (levels := listed(layer.get(name))) and isinstance(levels, list | tuple):
+            final_zero = name == "sigmas" and str(levels[-1]).strip(" 0.") == ""
+            yield {other: None, "num_inference_steps": len(levels) - final_zero}
+    yield layer
+
+
+class Defaults:
+    def __init__(
+        self,
+        model: Model,
+        request_type: type[Request],
+        stored: Sequence[Settings],
+        preset: str | None,
+        samplers: Sequence[str | None],
+        seeds: random.Random,
+    ) -> None:
+        """`stored` is what the weights were trained for. `samplers` are those that the user named when loading."""
+        self._model, self.request_type, self._seeds = model, request_type, seeds
+        self._trained = {name: value for layer in stored for name, value in layer.items()}
+        known, file = (
+            request_type.model_fields.keys() - {"prompt", *request_type.inputs()},
+            model.checkpoint.folder / FILE,
+        )
+        if unknown := sorted(self._trained.keys() - known):
+            raise VcoreError(f"{file}: unknown setting {unknown[0]!r}. {suggest(unknown[0], known)}")
+        self.preset, self._named = self.choose_preset(model, preset)
+        self._guessed, files = not self._named, model.checkpoint_settings()
+        published = [files, self.preset.settings] if self._named else [self.preset.settings, files]
+        # A sampler's defaults rank with whoever named it, and the model's own may be the one that the user named.
+        own = model.default_sampler()
+        own_layer = {} if own in samplers and own != self._trained.get("sampler") and stored else {"sampler": own}
+        self._layers = [*published, own_layer, *stored, *({"sampler": name} for name in samplers if name)]
+        if self._trained:  # Or a bad value would be blamed on the first request.
+            self._parse({"prompt": "", "seed": 0}, f"the checkpoint's defaults ({file})")
+
+    @staticmethod
+    def choose_preset(model: Model, name: str | None) -> tuple[Preset, bool]:
+        """The preset, and whether the user or the hub id named it."""
+        presets, hub_id = {preset.name: preset for preset in model.presets()}, model.checkpoint.hub_id or ""
+        name = name or next((x.name for x in presets.values() if hub_id.lower() in map(str.lower, x.hub_ids)), None)
+        if name is None:
+            return next(iter(presets.values())), False
+        if name not in presets:
+            raise VcoreError(f"no preset named {name!r} fits this checkpoint. {suggest(name, presets)}")
+        return presets[name], True
+
+    def _mention_guess(self, given: Mapping[str, Any]) -> None:
+        """Say once that the base preset was taken, if another would have made a different video."""
+        settled = {name for layer in _implied([*self._layers[1:], given], self._model) for name in layer}
+        others = [
+            preset.name
+            for preset in self._model.presets()
+            if not preset.only_by_name
+            and any(value != self.preset.settings.get(n) for n, value in preset.settings.items() if n not in settled)
+        ]
+        if self._guessed and others:
+            self._guessed = False
+            log.warning(f"using the preset {self.preset.name}; {', '.join(others)} would also fit (--preset)")
+
+    def _mention_outranked(self, given: Mapping[str, Any]) -> None:
+        """Say once where a preset that the user or the hub id named yields to what the weights were trained for."""
+        trained = {name: value for name, value in self._trained.items() if name not in given}
+        lost = [f"{n} {trained[n]!r:.40}" for n, x in self.preset.settings.items() if trained.get(n) not in (None, x)]
+        if self._named and lost:
+            self._named = False
+            log.warning(f"the weights were trained for {', '.join(lost)}, which outranks the preset {self.preset.name}")
+
+    def _parse(self, given: Settings, owner: str = "request") -> Request:
+        values = self._model.merge_settings(list(_implied([*self._layers, given], self._model)))
+        return self.request_type.parse({name: value for name, value in values.items() if value is not None}, owner)
+
+    def typical(self, **given: Any) -> Request:
+        """The default request, for planning before there is a real one."""
+        return self._parse({"prompt": "", "seed": 0, **given})
+
+    def resolve(self, given: Settings) -> Request:
+        given = {name: value for name, value in given.items() if value is not None}
+        request = self._parse({**({} if "seed" in self._trained else {"seed": self._seeds.randrange(2**31)}), **given})
+        self._mention_guess(given)
+        self._mention_outranked(given)
+        request._files = {name: (getattr(request, name), _files(given.get(name))) for name in request.inputs()}
+        if request.image and (free := {"height", "width"} - given.keys()):
+            aspect = request.image.width / request.image.height
+            area = request.width**2 / aspect if "width" in given else request.height * request.width
+            area = request.height**2 * aspect if "height" in given else area
+            size = dict(zip(("height", "width"), self._model.size_rule.fit(round(area), aspect), strict=True))
+            request = request.model_copy(update={side: size[side] for side in free})
+        return request
+
+
+def _files(source: Any) -> Any:
+    """The name and digest of each file that an input was read from, or None if it came from Python."""
+    if isinstance(source, list | tuple):
+        return files if all(files := [_files(item) for item in source]) else None
+    return describe_file(source) if isinstance(source, str | os.PathLike) else None

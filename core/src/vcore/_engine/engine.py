@@ -1,0 +1,212 @@
+"""Plans requests for one set of components, and starts them on one store."""
+
+import dataclasses
+import functools
+import logging
+import random
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vcore._engine import requests
+from vcore._engine.execute import Callback, Execution, notify, report
+from vcore._engine.latents import Given, Undecoded
+from vcore._engine.metadata import describe_options
+from vcore._engine.options import LoadOptions
+from vcore._engine.placement import MemoryEstimate, Placement
+from vcore._engine.plan import RequestPlan, describe, describe_output
+from vcore._engine.planner import Planner
+from vcore._engine.replicas import check_agreement
+from vcore._engine.resolve import Components, resolve
+from vcore._engine.store import Store
+from vcore.checkpoint import Checkpoint
+from vcore.errors import VcoreError, suggest
+from vcore.latents import VIDEO
+from vcore.lora import Lora
+from vcore.parallel.groups import ALONE, join
+from vcore.parts import Part, Weights
+from vcore.request import Request
+from vcore.runtime import Runtime
+from vcore.stage import FRAMES, LATENTS, Progress, Stage, check_wiring, unwrapped
+
+log = logging.getLogger("vcore")
+
+
+class Engine:
+    def __init__(self, options: LoadOptions) -> None:
+        world = ALONE if options.num_gpus == 1 else join(options.device)
+        runtime = Runtime.choose(options.device, options.dtype)
+        files = {
+            name: file for name in ("transformer", "transformer_2") if (file := getattr(options, name)) is not None
+        }
+        checkpoint = Checkpoint.open(options.model, options.revision).replacing(files)
+        self._planner, self._seeds = Planner(runtime, options.placement, options.max_memory), random.Random()
+        self._use(resolve(options, checkpoint, runtime, self._seeds))
+        layouts = self.components.ranks(False), self.components.ranks(True)
+        if world.size > 1:
+            # Every rank must make every group, whatever its replica is asked for. A replica's ranks draw alike.
+            _ = [ranks.tokens for ranks in layouts]
+            self._seeds.seed(layouts[0].everyone.by_first(lambda: secrets.randbits(64)))
+
+    def _use(self, components: Components) -> None:
+        store = self._new_store(components) if components.options.lora else None
+        self.loras: Sequence[Lora] = store.set_loras(components.options.lora) if store else ()
+        self.components, self._store = components, store
+        self._plan_attention = functools.lru_cache(maxsize=8)(components.backend.plan)
+        self._placement: Placement | None = None
+
+    def _new_store(self, components: Components) -> Store:
+        store, ranks = Store(components), components.ranks(False)
+        if spare := components.model.checkpoint.single_files.keys() - {x.folder for x in store.targets.values()}:
+            raise VcoreError(f"this model has no {min(spare)} for a file to replace")
+        if self._wants_shards(components, store, ranks.sp_size):
+            store.shard(ranks)
+        return store
+
+    @property
+    def store(self) -> Store:
+        """Made on first use, since building the parts imports their libraries."""
+        self._store = self._store or self._new_store(self.components)
+        return self._store
+
+    def _wants_shards(self, components: Components, store: Store, ranks: int) -> bool:
+        def estimate() -> MemoryEstimate:
+            return self._planner.estimate(components.defaults.typical(), components, store, components.stages, ranks)
+
+        shardable = all(transform.shardable for transform in components.transforms.values())
+        return shardable and self._planner.wants_shards(estimate, ranks)
+
+    def needs_shards(self, ranks: int) -> bool:
+        """Whether that many ranks would have to share the DiT's weights."""
+        return self._wants_shards(self.components, self.store, ranks)
+
+    def set_loras(self, loras: tuple[Lora, ...]) -> None:
+        """A LoRA that was trained for another backend or kind of sampling loads the whole model anew."""
+        old = self.components
+        new = resolve(old.options.model_copy(update={"lora": loras}), old.model.checkpoint, old.runtime, self._seeds)
+        if (new.attention, new.backend.options, new.model.options) != (
+            old.attention,
+            old.backend.options,
+            old.model.options,
+        ):
+            previous = self.store
+            self._use(new)
+            previous.close()
+        else:
+            self.loras = self.store.set_loras(loras)
+            self.components = dataclasses.replace(old, options=new.options, defaults=new.defaults)
+
+    def request(self, prompt: str | Request, settings: Mapping[str, Any]) -> Request:
+        if isinstance(prompt, Request) and settings:
+            raise VcoreError(f"a Request already holds every setting, so leave out {', '.join(settings)}")
+        defaults = self.components.defaults
+        request = prompt if isinstance(prompt, Request) else defaults.resolve({"prompt": prompt, **settings})
+        report(requests.problems(request, self.components), "request")
+        if request is not prompt:
+            requests.warn_of_surprises(request, settings, self.components)
+        return request
+
+    def describe(self, request: Request) -> dict[str, Any]:
+        return describe(request, self.components, self.loras, self.store.fused)
+
+    def _decoding_starts(self) -> int:
+        """The place of the first stage after the last that makes latents."""
+        return 1 + max(at for at, stage in enumerate(self.components.stages) if LATENTS in stage.provides)
+
+    def _plan(self, request: Request, stages: Sequence[Stage], settings: Mapping[str, Any]) -> RequestPlan:
+        store, planner = self.store, self._planner
+        ranks = self.components.ranks(request.guided and not store.shards)
+        estimate = planner.estimate(request, self.components, store, stages, ranks.sp_size)
+        placement, room = planner.place(estimate, store)
+        if settings:
+            planner.check(estimate, placement, room, stages)
+        memory = planner.describe(estimate, placement, room) | ({"shards": store.shards} if store.shards else {})
+        memory |= {name: getattr(ranks, name) for name in ("dp_size", "cfg_size", "sp_size") if ranks.size > 1}
+        return RequestPlan(request, stages, placement, ranks, settings, memory)
+
+    def plan(self, request: Request, decodes: bool = True) -> RequestPlan:
+        if not isinstance(request, Request):
+            raise VcoreError(f"expected a request, as from pipe.request(prompt), not {request!r:.40}")
+        report(requests.schedule_problems(request, self.components), "request")
+        stages = self.components.stages[: None if decodes else self._decoding_starts()]
+        return self._plan(request, stages, self.describe(request))
+
+    def usual_plan(self) -> RequestPlan:
+        """For loading before there is a request. Nothing is refused, since the real one may be smaller."""
+        return self._plan(self.components.defaults.typical(), self.components.stages, {})
+
+    def later_stages(self) -> list[str]:
+        """The added stages that run after the latents are finished."""
+        later = [type(stage) for stage in unwrapped(self.components.stages[self._decoding_starts() :])]
+        return [name for name, stage in self.components.added.items() if type(stage) in later]
+
+    def decoding_plan(self, saved: Undecoded, fps: float | None) -> RequestPlan:
+        components, later = self.components, self.later_stages()
+        asked = {**saved.settings, **saved.settings.get("generated", {})}
+        # Of the saved request, only the frame rate and the stages' own settings can still matter.
+        own = components.defaults.request_type.model_fields.keys() - components.model.request_type.model_fields.keys()
+        given = {name: asked[name] for name in {"fps", *own} & asked.keys()} | ({} if fps is None else {"fps": fps})
+        request = components.model.request_for(saved.latents[VIDEO].shape, components.defaults.typical(**given))
+        stages = [Given(saved.latents), *components.stages[self._decoding_starts() :]]
+        check_wiring(stages)
+        if absent := [name for name in saved.later if name not in later]:
+            log.warning(
+                f"the run that saved {saved.file} had further stages, which this one lacks: {', '.join(absent)}"
+            )
+        earlier, options = (x if isinstance(x := asked.get(n), dict) else {} for n in ("stages", "model_options"))
+        settings = {
+            **components.model.checkpoint.describe(),
+            **{name: value for name, value in asked.items() if name != "generated"},
+            "model_options": options | components.model.options.model_dump(mode="json", exclude_unset=True),
+            "stages": {name: own for name, own in earlier.items() if name not in saved.later}
+            | {name: describe_options(components.added[name].options) for name in later},
+            **describe_output(request, stages),
+        }
+        return self._plan(request, stages, settings)
+
+    def check_files(self, names: Sequence[str] | None = None, kind: type = Part) -> None:
+        store, attention = self.store, self.components.attention
+        try:
+            store.check(store.names if names is None else names, kind)
+        except VcoreError as error:
+            if (trained_for := self.components.model.checkpoint_attention()) in (None, attention):
+                raise
+            raise VcoreError(f"this checkpoint is for the attention {trained_for}, not {attention}: {error}") from None
+
+    def load(self, plan: RequestPlan, callback: Callback | None) -> None:
+        """Load the parts that stay on the device."""
+        names = [name for name in self.store.names if any(name in stage.uses for stage in plan.stages)]
+        self.check_files(names, Weights)
+        log.info(f"placement: {plan.memory['placement']}")
+        # Ranks load at their own pace, so one of several cannot cancel here.
+        alone = callback if plan.ranks.size == 1 else callback and (lambda progress: callback(progress) or None)
+        self.store.start(names, plan.placement, lambda *count: notify(alone, Progress("load", *count), ALONE))
+        if any(FRAMES in stage.provides for stage in plan.stages) and not isinstance(plan.stages[0], Given):
+            self._placement = plan.placement
+
+    def part(self, name: str) -> Any:
+        if name not in self.store.names:
+            raise VcoreError(f"this model has no part named {name!r}. {suggest(name, self.store.names)}")
+        if not self._placement:
+            self.load(self.usual_plan(), None)
+        assert self._placement
+        loaded = self.store.take(name, self._placement)
+        loaded.lent = True
+        return loaded.value
+
+    def start(self, plan: RequestPlan, callback: Callback | None, keeps_latents: bool = False) -> Execution:
+        if plan.ranks.everyone.size > 1:
+            check_agreement(plan.ranks.everyone, {**plan.settings, "shards": self.store.shards})
+        self.load(plan, callback)
+        if "kernels" in plan.settings and not isinstance(plan.stages[0], Given):  # Compiling may have failed.
+            plan = dataclasses.replace(
+                plan, settings={**plan.settings, "kernels": "triton" if self.store.fused else "torch"}
+            )
+            log.info(f"attention: {plan.settings['attention']} on {plan.settings['attention_kernel']}")
+        return Execution(plan, self.components, self.store, self._plan_attention, callback, keeps_latents)
+
+    def close(self) -> None:
+        self._plan_attention.cache_clear()
+        self._placement = None
+        if self._store:
+            self._store.close()

@@ -1,0 +1,277 @@
+"""A pipeline's parts over their life: built on the meta device, checked, loaded when wanted, and dropped for room.
+
+The checkpoint's files are the only copy of the base weights. A part that takes turns on the device, or whose LoRAs
+change, is read from them again, so nothing is ever computed backwards.
+"""
+
+import gc
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from vcore._engine import loading, memory
+from vcore._engine.offloading import Offloaded
+from vcore._engine.placement import Footprint, Placement
+from vcore._engine.resolve import Components
+from vcore.errors import VcoreError
+from vcore.layers import fuse
+from vcore.lora import Lora
+from vcore.lora._changes import Change, Merge, Target
+from vcore.lora._matching import match
+from vcore.parallel.dims import ParallelDims
+from vcore.parallel.sharding import Shard
+from vcore.parts import Part, Weights
+from vcore.stage import check_wiring
+from vcore.transform import Transform, load_transformed
+
+log = logging.getLogger("vcore")
+
+
+@dataclass
+class Loaded:
+    """A part is not dropped for room while stages hold it, or once it has been `lent` to the user, who may alter it."""
+
+    value: Any
+    offloaded: Offloaded | None = None
+    holders: int = 0
+    lent: bool = False
+
+    @property
+    def streamed(self) -> int:
+        """How many of its blocks lie on the host."""
+        return self.offloaded.count if self.offloaded else 0
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
+
+
+class Store:
+    def __init__(self, components: Components) -> None:
+        self._components, self._backend, self._runtime = components, components.backend, components.runtime
+        self._checkpoint, self._stages = components.model.checkpoint, components.stages
+        self._kernels, self._transforms = components.options.kernels, components.transforms.values()
+        self._fresh = self._build()
+        self.names = tuple(self._fresh)
+        self.fused = loading.wants_fusing(self._kernels, self._fresh, self._runtime)
+        self.shards = 0
+        self.footprints = self._measure(self._fresh)
+        self.targets = {name: Target.of(part) for name, part in loading.dits(self._fresh).items()}
+        self.changes: Mapping[str, Sequence[Change]] = {}
+        self.limit: int | None = None
+        self._mesh: Callable[[], Any] | None = None
+        self._loaded: dict[str, Loaded] = {}
+        self._offloaded: dict[str, Offloaded] = {}
+        self._stamps: dict[str, dict[Path, tuple[int, int] | None]] = {}
+        self._fetched: set[str] = set()
+        self._started: set[str] = set()
+
+    def _build(self) -> dict[str, Part]:
+        parts = loading.build_parts(self._components)
+        check_wiring(self._stages, parts)
+        return {name: part for name, part in parts.items() if any(name in stage.uses for stage in self._stages)}
+
+    def _unloaded(self, names: Collection[str]) -> dict[str, Part]:
+        """Loading uses a part up, so a second time needs a new one."""
+        if any(name not in self._fresh for name in names):
+            self._fresh = self._build() | self._fresh
+        parts = {name: self._fresh[name] for name in names}
+        fetched = {name: part for name, part in parts.items() if name in self._fetched}
+        dropped = loading.drop_absent_weights(fetched, self._backend, self._checkpoint, self.changes)
+        if dropped and self._started.isdisjoint(fetched):
+            log.warning(self._backend.without_weights)
+            self.footprints |= self._measure(fetched)
+        return parts
+
+    def _measure(self, parts: Mapping[str, Part]) -> dict[str, Footprint]:
+        sizes = {
+            n: loading.footprint(p, self._runtime, self._transforms) for n, p in parts.items() if isinstance(p, Weights)
+        }
+        return {
+            name: size.sharded(self.shards) if self.shards and size.is_dit else size for name, size in sizes.items()
+        }
+
+    def shard(self, ranks: ParallelDims) -> None:
+        """From now on the DiTs load in shards."""
+        self.shards, self._mesh = ranks.sp_size, ranks.shard_mesh
+        self.footprints |= self._measure(self._fresh)
+
+    def _transforms_of(self, name: str, part: Weights) -> list[Transform]:
+        if name not in self.targets:
+            return []
+        merging = [Merge(changes, part, self._runtime)] if (changes := self.changes.get(name)) else []
+        first = next(iter(part.named_blocks().values()))
+        sharding = [Shard(self._mesh(), self._runtime.dtype, first)] if self._mesh else []
+        return [*merging, *self._transforms, *sharding]
+
+    def rewrites(self, name: str) -> bool:
+        """Whether a DiT's weights are merged or transformed as they load."""
+        return bool(self.changes.get(name)) or (bool(self._transforms) and name in self.targets)
+
+    @property
+    def lent(self) -> frozenset[str]:
+        return frozenset(name for name in self.footprints if name in self._loaded and self._loaded[name].lent)
+
+    @property
+    def held(self) -> int:
+        """The bytes of weights that are on the device now."""
+        return sum(self.footprints[n].on_device(x.streamed) for n, x in self._loaded.items() if n in self.footprints)
+
+    def check(self, names: Collection[str], kind: type = Part) -> None:
+        """Fetch the files of parts that have not started, and refuse any that are damaged or do not fit."""
+        names = [name for name in names if name not in self._started]
+        unfetched = self._unloaded([name for name in names if name not in self._fetched])
+        self._checkpoint.fetch([pattern for part in unfetched.values() for pattern in part.files(self._checkpoint)])
+        self._fetched |= unfetched.keys()
+        for name, part in self._unloaded(names).items():
+            if isinstance(part, kind):
+                part.check(self._checkpoint)
+            if isinstance(part, Weights):
+                self._stamps[name] = {path: _stamp(path) for path in self._files(part)}
+
+    def _files(self, part: Weights) -> set[Path]:
+        if type(part).load is Weights.load:
+            return {tensor.path for tensor in part.stored(self._checkpoint).values()}
+        # A part that loads itself may have files of any format.
+        return {path for pattern in part.files(self._checkpoint) for path in self._checkpoint.folder.glob(pattern)}
+
+    @contextmanager
+    def working(self, doing: str) -> Iterator[None]:
+        with self._runtime.current(), memory.limited(self._runtime.device, self.limit), memory.explain_memory(doing):
+            yield
+
+    def start(self, names: Collection[str], placement: Placement, report: Callable[[int, int], None]) -> None:
+        """Compile the kernels of checked parts, and meanwhile load those that stay on the device."""
+        if not (parts := self._unloaded([name for name in names if name not in self._started])):
+            return
+        without_weights = [name for name, part in parts.items() if not isinstance(part, Weights)]
+        wanted = [name for name in parts if name in without_weights or name in placement.staying]
+
+        def load() -> None:
+            for name in without_weights:  # Their slow imports, too, leave the compiler time.
+                parts[name].check(self._checkpoint)
+            for done, name in enumerate(wanted):
+                report(done, len(wanted))
+                self._load(name, placement)
+            if wanted:
+                report(len(wanted), len(wanted))
+
+        try:
+            self.fused = loading.load_parts(parts, self._backend, self._runtime, self._kernels, self.fused, load)
+        except BaseException:
+            for name in parts.keys() & self._loaded.keys():
+                self._drop(name)
+            raise
+        self._started |= parts.keys()
+        for loaded in self._loaded.values():
+            if isinstance(loaded.value, nn.Module):
+                fuse(loaded.value, self.fused)
+
+    def _verify(self, name: str) -> None:
+        for path, stamp in self._stamps.get(name, {}).items():
+            if _stamp(path) != stamp:
+                raise VcoreError(f"{path} has changed or gone since the model was loaded. Load the model again")
+
+    def _load(self, name: str, placement: Placement) -> None:
+        self._verify(name)
+        count = placement.streamed.get(name, 0)
+        # Taken out until the part is whole, so that a failure leaves nothing half loaded.
+        offloaded, part = self._offloaded.pop(name, None), self._unloaded([name])[name]
+        del self._fresh[name]
+        if name in self._started:  # It may have been built anew, and a part may count on its check coming first.
+            part.check(self._checkpoint)
+        if isinstance(part, Weights) and not (offloaded and offloaded.count == count):
+            offloaded = Offloaded(list(part.named_blocks()), count, self._runtime.device) if count else None
+            if count and (size := sum(self.footprints[name].streamed(count))) > (free := memory.host_room()):
+                raise VcoreError(
+                    f"streaming {name} takes {memory.gib(size)} of host memory; {memory.gib(free)} is free"
+                )
+        with self.working("loading the weights"), torch.inference_mode(False), torch.no_grad():
+            transforms = self._transforms_of(name, part) if isinstance(part, Weights) else []
+            if isinstance(part, Weights) and (transforms or offloaded):
+                transforms, ready = (
+                    ([*transforms, offloaded], dict(offloaded.blocks)) if offloaded else (transforms, {})
+                )
+                value = load_transformed(part, self._checkpoint, self._runtime, transforms, ready)
+            else:
+                value = part.load(self._checkpoint, self._runtime)
+        if isinstance(part, Weights):
+            fuse(part.module, self.fused)
+        self._loaded[name] = Loaded(value, offloaded)
+        self._offloaded |= {name: offloaded} if offloaded else {}
+
+    def _drop(self, name: str) -> None:
+        loaded = self._loaded.pop(name)
+        if loaded.offloaded:
+            loaded.offloaded.stream.rest()
+        if self.shards and name in self.targets:
+            del loaded
+            gc.collect()  # FSDP's hooks refer to their modules.
+        elif isinstance(loaded.value, nn.Module) and not loaded.lent and not loaded.holders:
+            # A stray reference to one layer must not keep the weights on the device.
+            kept = {
+                id(p)
+                for block in (loaded.offloaded.blocks.values() if loaded.offloaded else ())
+                for p in block.parameters()
+            }
+            for parameter in loaded.value.parameters():
+                parameter.data = parameter.data if id(parameter) in kept else parameter.new_empty(0)
+
+    def make_room(self, keep: Collection[str] = ()) -> bool:
+        """Drop the weights that no stage holds, and say whether there were any."""
+        idle = [name for name in self.footprints if name in self._loaded and not self._loaded[name].holders]
+        for name in (idle := [name for name in idle if name not in keep and name not in self.lent]):
+            self._drop(name)
+        if idle and self._runtime.device.type == "cuda":
+            torch.cuda.empty_cache()  # The next part's tensors have other sizes, and would be scattered over these.
+        return bool(idle)
+
+    def close(self) -> None:
+        """Drop every part. They load again if they are wanted."""
+        for name in list(self._loaded):
+            self._drop(name)
+        self._offloaded.clear()
+        self._started.clear()
+        gc.collect()
+        if self._runtime.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def is_loaded(self, name: str) -> bool:
+        return name in self._loaded
+
+    def take(self, name: str, placement: Placement) -> Loaded:
+        """A started part, after dropping what the placement has no room for beside it."""
+        if name in self.footprints:
+            counts = {other: loaded.streamed for other, loaded in self._loaded.items()}
+            self.make_room([n for n in (name, *placement.staying) if counts.get(n) == placement.streamed.get(n, 0)])
+        if name not in self._loaded:
+            self._load(name, placement)
+        return self._loaded[name]
+
+    def set_loras(self, loras: Sequence[Lora]) -> tuple[Lora, ...]:
+        """Nothing changes unless all of them fit. They come back with the expert that each turned out to be for."""
+        changes: dict[str, list[Change]] = {name: [] for name in self.targets}
+        matches = [match(lora, list(self.targets.values())) for lora in loras]
+        for matched in matches:
+            for name, found in zip(self.targets, matched.changes, strict=True):
+                changes[name] += [change for change in found if change.scale]
+        affected = [name for name in changes if changes[name] or self.changes.get(name)]
+        for name in affected:
+            self._verify(name)
+        for name in affected:
+            self._offloaded.pop(name, None)
+            if name in self._loaded:
+                self._drop(name)
+        # Whole tensors may give a DiT the backend's weights or take them away, so it is built and checked anew.
+        rebuilt = [n for n in affected if any(change.replaces for change in (*changes[n], *self.changes.get(n, ())))]
+        self.changes = changes if affected else self.changes
+        self._fresh = {name: part for name, part in self._fresh.items() if name not in rebuilt}
+        self._started.difference_update(rebuilt)
+        self.footprints |= self._measure(self._unloaded(rebuilt))
+        return tuple(matched.lora for matched in matches)

@@ -1,0 +1,68 @@
+"""How generation uses its ranks: replicas that make different videos, and in each the CFG branches and the tokens."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+from vcore.errors import VcoreError
+from vcore.parallel import world_size
+from vcore.parallel.groups import Group, make_groups, make_mesh
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+@dataclass(frozen=True)
+class ParallelDims:
+    """Sizes, and this rank's groups. All ranks must ask for a group for the first time together."""
+
+    dp_size: int = 1
+    cfg_size: int = 1
+    sp_size: int = 1
+    device_type: str = "cpu"
+
+    @classmethod
+    def choose(cls, ranks: int, dp_size: int, sp_size: int | None, device_type: str, branches: bool = False) -> Self:
+        """Two `branches` exchange one velocity a step, far less than tokens do, so they are split first."""
+        if ranks % dp_size or (sp_size and ranks not in (dp_size * sp_size, 2 * dp_size * sp_size)):
+            sizes = f"dp_size ({dp_size})" + (f" times sp_size ({sp_size}), or twice that for CFG," if sp_size else "")
+            raise VcoreError(f"{sizes} must {'equal' if sp_size else 'divide'} the number of ranks ({ranks})")
+        replica = ranks // dp_size
+        tokens = sp_size or replica // (math.gcd(replica, 2) if branches else 1)
+        return cls(dp_size, replica // tokens, tokens, device_type)
+
+    @property
+    def size(self) -> int:
+        return self.dp_size * self.cfg_size * self.sp_size
+
+    def _groups(self, *sizes: int) -> list[Group]:
+        if self.size not in (1, world_size()):
+            raise VcoreError(
+                f"num_gpus is {self.size}, and the ranks that run number {world_size()}. Start a script with "
+                f"`torchrun --nproc-per-node {self.size}`"
+            )
+        return make_groups(self.device_type, self.dp_size, *sizes)
+
+    @property
+    def replicas(self) -> Group:
+        """The ranks in this one's place in each replica."""
+        return self._groups(self.cfg_size * self.sp_size)[0]
+
+    @property
+    def everyone(self) -> Group:
+        """The ranks that make one video."""
+        return self._groups(self.cfg_size * self.sp_size)[1]
+
+    @property
+    def branches(self) -> Group:
+        return self._groups(self.cfg_size, self.sp_size)[1]
+
+    @property
+    def tokens(self) -> Group:
+        return self._groups(self.cfg_size, self.sp_size)[2]
+
+    def shard_mesh(self) -> "DeviceMesh":
+        """The ranks that share tokens share the weights, since a step cache may skip one branch and not the other."""
+        if self.size != world_size():
+            raise VcoreError(f"sharded weights need all {world_size()} ranks that run, so leave out num_gpus")
+        return make_mesh(self.device_type, self.size // self.sp_size, self.sp_size)["1"]

@@ -1,0 +1,1 @@
+"""The VAE of diffusers, decoding as a stream."""

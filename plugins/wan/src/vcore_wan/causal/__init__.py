@@ -1,0 +1,1 @@
+"""Block-causal Wan, which makes a clip a few frames at a time."""

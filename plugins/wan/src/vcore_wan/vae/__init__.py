@@ -1,0 +1,1 @@
+"""The VAE: our decoder, and the encoder of diffusers."""
