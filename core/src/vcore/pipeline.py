@@ -48,7 +48,7 @@ class Pipeline:
         """The model's, with the stages' own settings. Its `model_json_schema()` describes what `generate` takes."""
         return self._engine.components.defaults.request_type
 
-    def request(self, prompt: str, **settings: Any) -> Request:
+    def request(self, prompt: str | Request, **settings: Any) -> Request:
         """Apply the defaults and every check that needs no weights. Takes the keywords of `generate`."""
         return self._engine.request(prompt, settings)
 
@@ -114,7 +114,7 @@ class Pipeline:
 
     def denoise(self, prompt: str | Request, *, callback: Callback | None = None, **settings: Any) -> Tensor | Latents:
         """The latents of `generate`, without loading the decoder. With sound, they come by stream."""
-        run = self._engine.start(self._engine.plan(self._engine.request(prompt, settings), decodes=False), callback)
+        run = self._engine.start(self._engine.plan(self.request(prompt, **settings), decodes=False), callback)
         video = torch.cat(list(run.chunks(LATENTS)), 2)
         return ByStream({VIDEO: video, **run.streams}) if run.streams else video
 
@@ -125,7 +125,7 @@ class Pipeline:
 
     def stream(self, prompt: str | Request, *, callback: Callback | None = None, **settings: Any) -> Stream:
         """The frames of `generate`, in chunks as they are decoded."""
-        return self._stream(self._engine.start(self.plan(self._engine.request(prompt, settings)), callback))
+        return self._stream(self._engine.start(self.plan(self.request(prompt, **settings)), callback))
 
     def streams(self, videos: Sequence[Mapping[str, Any]], *, callback: Callback | None = None) -> Iterator[Stream]:
         """A stream for each mapping of `generate`'s keywords. Replicas share them out, and the first rank gets all."""
@@ -141,7 +141,7 @@ class Pipeline:
 
         Without a seed, a random one is used and recorded. `callback` gets each `Progress`, and cancels with False.
         """
-        run = self._engine.start(self.plan(self._engine.request(prompt, settings)), callback, keeps_latents=True)
+        run = self._engine.start(self.plan(self.request(prompt, **settings)), callback, keeps_latents=True)
         frames = np.concatenate(list(stream := self._stream(run)))
         return Video(frames, torch.cat(run.chunks_decoded, 2), stream.settings, run.timings, stream.writes, run.outputs)
 
