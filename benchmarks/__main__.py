@@ -13,9 +13,6 @@ import traceback
 from importlib import metadata
 from pathlib import Path
 
-import torch
-
-from benchmarks.harness import Bench
 from vcore.files import atomic_write, check_writable
 
 # Each is a module with `measure(bench)`. Those that need the whole GPU come first, while this process holds none.
@@ -52,6 +49,10 @@ def main() -> None:
     parser.add_argument("--checkpoint", type=Path, help="a Wan2.1 1.3B folder; a random one (18 GB) is made if absent")
     parser.add_argument("--pictures", type=Path, help="a folder for the frames that the docs show, which are replaced")
     arguments = parser.parse_args()
+    import torch  # Here, so that `benchmarks.tables` can read SUITES without it.
+
+    from benchmarks.harness import Bench
+
     gpu = torch.cuda.is_available()
     usable = [name for name, device in SUITES.items() if gpu or device == "cpu"]
     if unusable := set(arguments.suites) - set(usable):

@@ -8,7 +8,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PACKAGES = [file.parent for pattern in ("*", "*/*") for file in ROOT.glob(f"{pattern}/pyproject.toml")]
 READMES = [page for package in PACKAGES for page in package.glob("README.md")]
-PAGES = sorted([ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/**/*.md"), *READMES])
+GUIDES = [ROOT / name for name in ("README.md", "CONTRIBUTING.md", "benchmarks/README.md")]
+PAGES = sorted([*GUIDES, *ROOT.glob("docs/**/*.md"), *READMES])
 FENCED = re.compile(r"^ *(```+|~~~+)([^\n]*)\n(.*?)^ *\1 *$", re.M | re.S)
 
 

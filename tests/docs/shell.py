@@ -103,6 +103,8 @@ class Programs:
                 assert set(parse(rest, ["--overwrite"], flags.benchmark_flags() - {"--overwrite", "--help"})) <= {
                     *SUITES
                 }
+            case ["-m", "benchmarks.tables", *rest]:  # test_tables.py runs it on a copy of the page.
+                assert all(name.endswith(".json") for name in parse(rest))
             case ["-m", "vcore" | "pip" | "pytest" as name, *rest]:
                 return getattr(self, name)(rest)
             case _:
