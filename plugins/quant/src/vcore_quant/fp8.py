@@ -12,6 +12,8 @@ from vcore.runtime import Runtime
 from vcore.transform import Transform
 
 E4M3 = torch.float8_e4m3fn
+# cuBLAS has no kernel with a scale for each row where a wide layer gets only a few hundred rows.
+_LEAST_ROWS = 512
 Quantised = tuple[Tensor, Tensor]
 """FP8 [rows, width], and the float32 [rows, 1] that it is to be multiplied by."""
 
@@ -39,10 +41,13 @@ class Linear(Fusable):
 
     def forward(self, x: Tensor) -> Tensor:
         rows, scale = self._input(x)
+        if (count := len(rows)) < _LEAST_ROWS:
+            padding = 0, 0, 0, _LEAST_ROWS - count
+            rows, scale = F.pad(rows.view(torch.uint8), padding).view(E4M3), F.pad(scale, padding, value=1)
         out = torch._scaled_mm(
             rows, self.weight.T, scale, self.scale, self.bias, out_dtype=x.dtype, use_fast_accum=True
         )
-        return out.unflatten(0, x.shape[:-1])
+        return out[:count].unflatten(0, x.shape[:-1])
 
 
 def _fits(module: nn.Module) -> bool:
