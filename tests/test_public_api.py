@@ -47,7 +47,8 @@ vcore.sampling: Noise draw_by_frame draw_noise guide guided make_scheduler sched
     scheduler_steps
 vcore.stage: FRAMES LATENTS NOISE Field Frames Progress Run Stage State Wrapper insert replace
 vcore.tensorfile: FLOATS NUMBERS StoredTensor read_header read_metadata
-vcore.testing: check_backend check_method check_model check_stage check_validator masked_attention
+vcore.testing: check_backend check_cache check_guidance check_method check_model check_sampler check_stage
+    check_transform check_validator masked_attention
 vcore.tokens: read_tokenizer token_batch
 vcore.trainable: LATENT STATES STATE_TIMESTEPS Causality Encoders Row Shapes Trainable expect_shapes
 vcore.training: Batch CausalNetwork Loss Network Role Rollout StepwiseBackend Task TrainingMethod make_method

@@ -13,7 +13,7 @@ from PIL import Image
 
 from tests.helpers import SMALL_FLAGS, picture
 from tests.parallel.ranks import CONTEXT
-from vcore import _loading
+from vcore._engine import loading
 from vcore.cli import main
 
 
@@ -37,8 +37,8 @@ def run(cli, tiny):
 
 @pytest.fixture
 def loads(monkeypatch):
-    calls, load = [], _loading.load_parts
-    monkeypatch.setattr(_loading, "load_parts", lambda *arguments: calls.append(1) or load(*arguments))
+    calls, load = [], loading.load_parts
+    monkeypatch.setattr(loading, "load_parts", lambda *arguments: calls.append(1) or load(*arguments))
     return calls
 
 
@@ -87,7 +87,7 @@ def test_fastvideos_spellings_work(cli, tiny):
 def test_a_dry_run_checks_the_files_but_loads_and_writes_nothing(cli, checkpoint, loads):
     code, out, _ = cli("run", "a ball", "-m", checkpoint, "--dry-run", "-o", "new/a.mp4")
     assert (code, loads, list(Path().iterdir())) == (0, [], [])
-    assert list(json.loads(out)["stages"]) == ["text", "noise", "denoise", "decode"]
+    assert json.loads(out)["runs"] == ["text", "noise", "denoise", "decode"]
     next(checkpoint.glob("vae/*.safetensors")).write_bytes(b"")
     assert "truncated" in cli("run", "a ball", "-m", checkpoint, "--dry-run")[2]
 
@@ -104,7 +104,7 @@ def test_set_beats_flags_which_beat_the_config(run, name, text):
     Path(name).write_text(text, "utf-8-sig", newline="\r\n")
     plan = json.loads(run("--config", name, "--seed", 2, "--fps", 6, "--set", "fps=7", "--dry-run")[1])
     assert (plan["prompt"], plan["flow_shift"], plan["seed"], plan["fps"]) == ("a ball", 2, 2, 7)
-    assert plan["model_options"] == {"vae_dtype": "float16"}
+    assert plan["model_options"] == {"sampler": "scheduler", "vae_dtype": "float16"}
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_set_beats_flags_which_beat_the_config(run, name, text):
         (["a", "-m", "m" * 300], "is not a folder"),
         (["a", "--image", "~nobody-at-all/a.png"], "cannot read"),
         (["a", "--prompts", "b.txt"], "not both"),
-        (["a", "--hieght", 32], "--height"),
+        (["a", "--hieght", 32], "'height'"),
         (["a", "--height", "tall"], "--height"),
         (["a", "--height", 40], "32 or 48"),
         (["a", "--set", "sead=1"], "Did you mean 'seed'"),

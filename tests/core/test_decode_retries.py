@@ -48,7 +48,7 @@ def test_dropping_other_weights_comes_first_and_changes_nothing(tiny, short_of_m
     short_of_memory(lambda latent, count: count == 3)
     video = pipe.generate("a ball", **settings)
     assert np.array_equal(video.frames, expected.frames) and torch.equal(video.latents, expected.latents)
-    assert "dit" not in pipe._parts._loaded and "tiles" not in caplog.text
+    assert "dit" not in pipe._engine.store._loaded and "tiles" not in caplog.text
 
 
 def test_then_tiles_give_much_the_same_video(short_of_memory, caplog):
@@ -106,7 +106,7 @@ def test_decoding_later_finishes_the_same_run(tiny, hunyuan, cli, install, short
     assert json.loads(cli("compare", "a.mp4", "whole.mp4", "--json")[1])["ssim"] == pytest.approx(1)
     settings = vcore.Pipeline(tiny(), model_options={"vae_dtype": "float32"}).decode(file).settings
     assert "lacks: mirror" in caplog.text and "mirror" not in settings["stages"]
-    assert settings["model_options"] == {"vae_dtype": "float32"}
+    assert settings["model_options"] == {"sampler": "scheduler", "vae_dtype": "float32"}
     assert "of the family wan" in cli("decode", file, "-m", hunyuan, "-o", "b.mp4")[2]
 
 
@@ -130,5 +130,5 @@ def test_in_python_the_error_holds_them(tiny, short_of_memory, tmp_path, monkeyp
     fresh = vcore.Pipeline(tiny())
     for latents in (caught.value.latents, caught.value.file):
         assert np.array_equal(np.concatenate(list(fresh.decode(latents))), expected.frames)
-    assert list(fresh._parts._loaded) == ["decoder"]
+    assert list(fresh._engine.store._loaded) == ["decoder"]
     assert np.array_equal(pipe.generate("a ball", **SMALL).frames, expected.frames)

@@ -6,7 +6,7 @@ import torch
 from vcore import hopper
 from vcore.hopper import attention, compiler
 from vcore_block_sparse.hopper_attention import recipe
-from vcore_wan import causal_conv
+from vcore_wan.vae import causal_conv
 
 RECIPES = {
     "dense": (attention.SOURCE, *hopper.attend_resources(128, 128), {"BLOCK": 128, "DIM": 128}),

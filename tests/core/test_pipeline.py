@@ -4,7 +4,7 @@ import torch
 
 import vcore
 from tests.helpers import SMALL, edit_json, picture
-from vcore import _loading
+from vcore._engine import loading
 from vcore.errors import CheckFailed, Problem
 from vcore.stage import FRAMES, LATENTS, NOISE, Field, Stage, Wrapper, insert, replace
 from vcore.validator import Validator
@@ -17,7 +17,7 @@ def pipe(tiny):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr(_loading, "load_parts", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(loading, "load_parts", lambda *_: pytest.fail("weights were loaded"))
 
 
 def test_a_seed_repeats_and_streaming_gives_the_same_frames(pipe):
@@ -233,7 +233,7 @@ def test_a_validator_sees_inputs_and_streamed_chunks(tiny):
             return [Problem(field.name, "nothing", str(list(value.shape)))] if field == LATENTS else []
 
     pipe = vcore.load(tiny())
-    pipe._validators.append(NoLatents())
+    pipe._engine.components.validators.append(NoLatents())
     with pytest.raises(CheckFailed, match=r"decode: latents: expected nothing, found \[1, 4, 2, 4, 6\]"):
         pipe.generate("a ball", **SMALL)
 

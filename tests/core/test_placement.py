@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import vcore
 from tests.helpers import DEVICE, SMALL, SMALL_FLAGS, picture
-from vcore import _memory
+from vcore._engine import memory as _memory
 from vcore._engine.offloading import BlockStream
 from vcore._engine.placement import Footprint, MemoryEstimate, Placement, spread
 
@@ -86,18 +86,22 @@ def test_every_placement_makes_the_same_video_again_and_again(tiny, request, mod
     expected = vcore.load(folder).generate("a ball", **settings | {"num_inference_steps": 3})
     for placement in ("turns", "streamed"):
         pipe = vcore.load(folder, placement=placement)
-        assert pipe._parts.held == 0
+        assert pipe._engine.store.held == 0
         for _ in range(2):
             video = pipe.generate("a ball", **settings | {"num_inference_steps": 3})
             assert torch.equal(video.latents, expected.latents) and np.array_equal(video.frames, expected.frames)
-            assert pipe._parts.held == pipe._parts.footprints["decoder"].total
-        assert bool(pipe._parts._parked) == (placement == "streamed")
+            assert pipe._engine.store.held == pipe._engine.store.footprints["decoder"].total
+        assert bool(pipe._engine.store._offloaded) == (placement == "streamed")
 
 
 def test_one_expert_is_on_the_device_at_a_time(tiny):
     pipe, held = vcore.load(tiny("t2v-experts"), placement="turns"), []
-    pipe.denoise("a ball", **SMALL | {"num_inference_steps": 4}, callback=lambda _: held.append({*pipe._parts._loaded}))
-    assert [names - {"tokenizer", "scheduler"} for names in (held[0], held[-1])] == [{"dit"}, {"dit_2"}]
+
+    def note(progress):
+        held.extend([{*pipe._engine.store._loaded}] if progress.stage == "denoise" else [])
+
+    pipe.denoise("a ball", **SMALL | {"num_inference_steps": 4}, callback=note)
+    assert [names - {"tokenizer"} for names in (held[0], held[-1])] == [{"dit"}, {"dit_2"}]
 
 
 def test_streams_and_lent_parts_survive_other_requests(tiny):
@@ -111,8 +115,9 @@ def test_streams_and_lent_parts_survive_other_requests(tiny):
 @pytest.mark.parametrize("placement", ["resident", "streamed"])
 @pytest.mark.parametrize("where", ["Block", "FrameAttention", "load_weights"])
 def test_after_a_failure_the_pipeline_is_as_good_as_new(tiny, monkeypatch, placement, where):
-    from vcore import _loading, parts
-    from vcore_wan import decoder, dit
+    from vcore import parts, transform
+    from vcore_wan import dit
+    from vcore_wan.vae import decoder
 
     options = {"placement": placement, "teacache": {"coefficients": [0.1], "threshold": 0.15}}
     settings = SMALL | {"num_inference_steps": 4}
@@ -128,10 +133,10 @@ def test_after_a_failure_the_pipeline_is_as_good_as_new(tiny, monkeypatch, place
         return call
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        for owner, name in places.get(where, [(_loading, where), (parts, where)]):
+        for owner, name in places.get(where, [(transform, where), (parts, where)]):
             patch.setattr(owner, name, failing(getattr(owner, name)))
         pipe.generate("a cube", **settings)
-    assert not any(loaded.holders for loaded in pipe._parts._loaded.values())
+    assert not any(loaded.holders for loaded in pipe._engine.store._loaded.values())
     assert np.array_equal(*(p.generate("a ball", **settings).frames for p in (pipe, vcore.load(tiny(), **options))))
 
 

@@ -8,7 +8,7 @@ import torch
 
 import vcore
 from tests.helpers import SMALL, SMALL_FLAGS, edit_json, error, picture
-from vcore import _registry
+from vcore._engine import registry as _registry
 
 BACKEND = """
     import torch

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from vcore import VcoreError
 from vcore.cli.naming import slug
 from vcore.cli.prompts import read_prompts
+from vcore.request import Request
 
-KNOWN = {"prompt", "negative_prompt", "seed", "guidance_scale", "num_inference_steps", "image"}
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 
 letters = st.characters(exclude_categories=["Cs", "Cc"], exclude_characters="\ufeff")
@@ -24,7 +24,7 @@ def read(tmp_path_factory):
 
     def read(name, data):
         (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-        return [row.settings for row in read_prompts(folder / name, KNOWN)]
+        return [row.settings for row in read_prompts(folder / name, Request)]
 
     read.folder = folder
     return read

@@ -25,7 +25,7 @@ HARMLESS = {
 
 def renamed(folder, naming):
     """Other weights than the folder's, under diffusers' names and under those of `naming`."""
-    target = vcore.Pipeline(folder)._parts.targets["dit"]
+    target = vcore.Pipeline(folder)._engine.store.targets["dit"]
     weights = {
         name: torch.randn_like(x)
         for name, x in base_weights(folder).items()

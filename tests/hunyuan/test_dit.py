@@ -12,13 +12,13 @@ from torch import nn
 import vcore
 from tests.attn_vsa.test_operator import dense_vsa
 from tests.helpers import error
-from vcore import _fp8
 from vcore.attention import Attention, Case, Geometry
 from vcore.dense import Dense
 from vcore.layers import fuse
 from vcore_attn_sta import sliding_tile_attention
 from vcore_hunyuan import names
 from vcore_hunyuan.dit import SIGNAL, ParallelFeedForward
+from vcore_quant import fp8
 
 GRID, TEXT = (5, 5, 6), 4
 REQUEST = {"prompt": "a red ball", "height": 80, "width": 96, "num_frames": 17, "num_inference_steps": 2}
@@ -111,7 +111,7 @@ def test_a_plan_for_another_text_length_is_refused(dit):
 def test_teacaches_signal_is_the_first_blocks_modulated_input(dit, oracle):
     (*inputs, attention), (x, timesteps, _, _, pooled, guidance) = batch()
     seen, peer = {}, oracle.transformer
-    dit(*inputs, dataclasses.replace(attention, shortcut=lambda _, x, signals, step: seen.update(signals) or x))
+    dit(*inputs, dataclasses.replace(attention, cache=lambda _, x, signals, step: seen.update(signals) or x))
     condition = peer.time_text_embed(timesteps, pooled, guidance)[0]
     assert error(seen[SIGNAL], peer.transformer_blocks[0].norm1(peer.x_embedder(x), emb=condition)[0]) < 1e-5
 
@@ -135,6 +135,8 @@ def test_the_fused_feed_forward_takes_layers_that_were_replaced():
 
 
 def test_fp8_takes_every_layer_of_the_blocks_but_the_modulation(dit):
-    assert sum(map(_fp8.convert, dit.repeated_blocks())) == 2 * 8 + 2 * 3
+    for block in dit.repeated_blocks():
+        fp8.FP8().apply(block, "")
+    assert sum(isinstance(layer, fp8.Linear) for layer in dit.modules()) == 2 * 8 + 2 * 3
     left = [name for block in dit.repeated_blocks() for name, x in block.named_modules() if isinstance(x, nn.Linear)]
     assert left == ["video.modulation", "text.modulation"] * 2 + ["modulation"] * 2

@@ -140,7 +140,7 @@ def test_each_published_checkpoint_gets_its_preset(published, hub_id, expected):
 
 def test_teacaches_coefficients_are_for_the_published_network_alone(published, folder):
     pipe = vcore.Pipeline(published, teacache=True)
-    assert pipe.model.presets()[0].teacache[0]["threshold"] == 0.15
+    assert pipe.model.presets()[0].cache_options["teacache"][0]["threshold"] == 0.15
     for source in (folder, "FastVideo/FastHunyuan-diffusers"):
         with pytest.raises(VcoreError, match="no coefficients"):
             vcore.Pipeline(source, teacache=True)

@@ -8,10 +8,10 @@ import torch
 
 import vcore
 from tests.helpers import DEVICE, error, levels_apart
-from vcore import _fp8
 from vcore.decoding import to_uint8
 from vcore.runtime import Runtime
 from vcore_hunyuan.denoiser import embedded_guidance
+from vcore_quant import fp8
 
 # A guidance of 4000 is the same number in every precision.
 SETTINGS = {
@@ -128,7 +128,7 @@ def test_half_precision_stays_close(pipe, folder, dtype, kernels):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
 def test_fp8_stays_close_and_spares_the_modulation(pipe, folder, kernels):
-    if obstacle := _fp8.obstacle(Runtime.choose()):
+    if obstacle := fp8.FP8().unsupported(Runtime.choose()):
         pytest.skip(obstacle)
     quantised = vcore.load(folder, dtype="bfloat16", quantize="fp8", kernels=kernels)
     block = quantised.part("dit").single_blocks[0]

@@ -37,7 +37,7 @@ def base_weights(folder, part="transformer"):
 
 def dit_weights(pipe, part="dit"):
     """Under the checkpoint's names."""
-    tensors = pipe._parts.targets[part].namings["diffusers"].to_stored(dict(pipe.part(part).named_parameters()))
+    tensors = pipe._engine.store.targets[part].namings["diffusers"].to_stored(dict(pipe.part(part).named_parameters()))
     return {name: tensor.detach().cpu().clone() for name, tensor in tensors.items()}
 
 

@@ -88,7 +88,7 @@ def test_the_name_decides_with_a_notice_unless_the_user_does(pipe, bases, tiny, 
     pipe.set_lora(file)
     assert_experts(pipe, bases, {}, pairs)
     assert "goes to expert 2 (low noise)" in caplog.text
-    assert pipe._parts.set_loras([Lora(file)]) == (Lora(file, expert=2),)
+    assert pipe._engine.store.set_loras([Lora(file)]) == (Lora(file, expert=2),)
 
 
 def test_the_record_outranks_the_name_and_yields_to_the_user(pipe, bases, tiny, tmp_path, caplog):

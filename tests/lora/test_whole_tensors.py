@@ -57,13 +57,13 @@ def test_gates_come_and_go_with_their_lora(tiny, base, trained, tmp_path, caplog
     first = pipe.denoise("a ball", **SMALL)
     torch.testing.assert_close(first, expected)
     assert "not trained for VSA" not in caplog.text
-    size = pipe._parts.footprints["dit"]
+    size = pipe._engine.store.footprints["dit"]
     pipe.set_lora(None)
     plain = pipe.denoise("a ball", **SMALL)
-    assert caplog.text.count("not trained for VSA") == 1 and pipe._parts.footprints["dit"] != size
+    assert caplog.text.count("not trained for VSA") == 1 and pipe._engine.store.footprints["dit"] != size
     assert torch.equal(plain, vcore.load(tiny(), **VSA).denoise("a ball", **SMALL))
     pipe.set_lora(file)
-    assert torch.equal(pipe.denoise("a ball", **SMALL), first) and pipe._parts.footprints["dit"] == size
+    assert torch.equal(pipe.denoise("a ball", **SMALL), first) and pipe._engine.store.footprints["dit"] == size
 
 
 @pytest.mark.parametrize("gated", [False, True])

@@ -44,3 +44,12 @@ def test_a_strategy_runs(cli):
     assert status == 0, err
     assert levels_apart(frames("new.mp4"), frames(FILES / "video.mp4")) > 0
     assert str(FILES).encode() not in Path("new.mp4").read_bytes()
+
+
+def test_a_search_gives_its_strategy_again(cli):
+    flags = ["--tile", "1,2,2", "--window", "1,1,1", "--window", "1,1,3", "--search", FILES / "search.npz"]
+    status, _, err = cli("sta", "calibrate", PROMPT, *FLAGS, *flags)
+    assert (status, "searched already" in err) == (0, True), err
+    assert json.loads(Path("strategy.json").read_text()) == json.loads((FILES / "strategy.json").read_text())
+    other = cli("sta", "calibrate", PROMPT, *FLAGS, *flags, "--set", "steps=5", "-o", "other.json")
+    assert "is not a search of 5 steps" in other[2]

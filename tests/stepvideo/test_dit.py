@@ -8,10 +8,10 @@ from safetensors.torch import load_file, save_file
 import vcore
 from tests.helpers import DEVICE, error, levels_apart
 from tests.stepvideo.tiny import DIT, SMALL
-from vcore import _fp8
 from vcore.attention import Attention, Case, Geometry
 from vcore.dense import Dense
 from vcore.runtime import Runtime
+from vcore_quant import fp8
 from vcore_stepvideo.dit import StepVideoDiT
 from vcore_stepvideo.spec import DiTConfig
 
@@ -91,7 +91,7 @@ def test_bfloat16_stays_close(published, pipe, kernels):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
 def test_fp8_stays_close(published, pipe, kernels):
-    if obstacle := _fp8.obstacle(Runtime.choose()):
+    if obstacle := fp8.FP8().unsupported(Runtime.choose()):
         pytest.skip(obstacle)
     lossy = assert_near_float32(published, pipe, 0.15, kernels=kernels, quantize="fp8")
     assert lossy.part("dit").blocks[0].qkv.weight.dtype == torch.float8_e4m3fn

@@ -69,7 +69,7 @@ def test_each_published_checkpoint_gets_its_preset(tmp_path, monkeypatch, hub_id
     assert (request.num_inference_steps, request.guidance_scale, request.flow_shift) == expected
     assert (request.positive_magic, request.negative_prompt, request.fps) == (POSITIVE_MAGIC, NEGATIVE_MAGIC, 25)
     assert pipe.model.latent_shape(request) == (1, 64, 36, 34, 62)
-    assert [bool(preset.teacache) for preset in pipe.model.presets()] == [True, False]
+    assert [bool(preset.cache_options) for preset in pipe.model.presets()] == [True, False]
 
 
 def test_a_seed_gives_the_official_noise(pipe):

@@ -14,14 +14,16 @@ from tests.stepvideo.tiny import CLIP, save_configs
 from vcore.attention import Attention, Case, Geometry
 from vcore.checkpoint import Checkpoint
 from vcore.dense import Dense
+from vcore.latents import ByStream
 from vcore.layers import fuse
 from vcore.runtime import Runtime
+from vcore.sampling import TEXT, Prompts
+from vcore.sampling.sampler import Euler
 from vcore.stage import Stage, replace
-from vcore_stepvideo import vae_layers
-from vcore_stepvideo.conditioning import TEXT, Prompts
-from vcore_stepvideo.denoiser import euler, schedule
+from vcore_stepvideo import conditioning
 from vcore_stepvideo.encoders import Text
 from vcore_stepvideo.model import StepVideo
+from vcore_stepvideo.vae import layers as vae_layers
 
 pytestmark = pytest.mark.reference
 
@@ -131,16 +133,20 @@ def test_the_scheduler():
     given, cases = vectors("scheduler"), described("scheduler")["cases"]
     assert cases
     for name, case in cases.items():
-        times = schedule(case["num_inference_steps"], case["time_shift"], case["reverse"])
-        seen, velocities = [], given[f"in.{name}.velocities"]
+        sigmas, reverse = Euler().schedule(case["num_inference_steps"], case["time_shift"]), case["reverse"]
+        seen, velocities = [], iter(given[f"in.{name}.velocities"])
 
-        def velocity(latents, time, step, seen=seen, velocities=velocities):
-            seen.append(time)
-            return velocities[step]
+        def dit(latents, time, context, attention, seen=seen, velocities=velocities):
+            seen.append(float(time))
+            return next(velocities)
 
-        assert_close(
-            torch.stack(list(euler(given[f"in.{name}.sample"], times, velocity))), given[f"out.{name}.samples"]
-        )
+        def velocity(x, sigma, step, dit=dit, reverse=reverse):
+            return ByStream(video=conditioning.velocity(dit, x, torch.tensor(sigma["video"]), None, None, reverse))
+
+        start, levels = ByStream(video=given[f"in.{name}.sample"]), [ByStream(video=sigma) for sigma in sigmas]
+        samples = [x["video"] for x in Euler().steps(start, levels, velocity, None)]
+        assert_close(torch.stack(samples), given[f"out.{name}.samples"])
+        times = sigmas if reverse else [1 - sigma for sigma in sigmas]
         assert_close(torch.tensor(times), given[f"out.{name}.sigmas"])
         assert_close(torch.tensor(seen), given[f"out.{name}.timesteps"])
 

@@ -11,7 +11,7 @@ from transformers import BertConfig, BertModel
 import vcore
 from tests.helpers import DEVICE, error
 from tests.stepvideo.tiny import CLIP, CLIP_FOLDER, SMALL
-from vcore_stepvideo.conditioning import EncodeText
+from vcore_stepvideo.conditioning import TEXT_PARTS
 from vcore_stepvideo.encoders import clip_inputs, encode_texts, llm_ids
 from vcore_stepvideo.presets import NEGATIVE_MAGIC, POSITIVE_MAGIC
 
@@ -19,7 +19,7 @@ PICKLE = f"{CLIP_FOLDER}/pytorch_model.bin"
 
 
 def encode(pipe, *prompts):
-    return encode_texts([(prompt, "") for prompt in prompts], *map(pipe.part, EncodeText.uses))
+    return encode_texts([(prompt, "") for prompt in prompts], *map(pipe.part, TEXT_PARTS))
 
 
 def test_the_magic_texts_are_the_published_ones():

@@ -47,7 +47,7 @@ def test_fastvideo_schemas(tiny, tmp_path, quirk):
 def test_hunyuan_rows_keep_the_pooled_vector_in_their_text(hunyuan, tmp_path):
     pipe = vcore.Pipeline(hunyuan)
     shape = pipe.model.latent_shape(pipe.defaults(height=32, width=48, num_frames=5))[1:]
-    row = fastvideo_row(vae_latent=floats(*shape), text_embedding=floats(4, pipe.model.dit.text_embed_dim))
+    row = fastvideo_row(vae_latent=floats(*shape), text_embedding=floats(4, pipe.model.spec.dit.text_embed_dim))
     assert len(open_set(hunyuan, write_rows(tmp_path / "a.parquet", [row])).row(0).tensors["text_embedding"]) == 4
 
 

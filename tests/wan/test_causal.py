@@ -89,7 +89,7 @@ def sampled_without_a_cache(pipe, timesteps, shift, image, **layout):
     """Each pass is over all frames so far, with the finished ones at timestep 0."""
     generator, text = torch.Generator().manual_seed(0), pipe.part("tokenizer")("a ball", return_tensors="pt").input_ids
     noise, text = torch.randn(1, 4, 8, 4, 6, generator=generator), pipe.part("text_encoder")(text).last_hidden_state
-    sigmas, boundary = [shift * t / (1000 + (shift - 1) * t) for t in timesteps], (pipe.model.boundary or 0) / 1000
+    sigmas, boundary = [shift * t / (1000 + (shift - 1) * t) for t in timesteps], pipe.model.spec.boundary_ratio or 0
     edge = min((shift * j / (1000 + (shift - 1) * j) for j in range(1, 1001)), key=lambda x: abs(x - boundary))
     done = noise[:, :, :0] if image is None else image
     for start, end in itertools.pairwise([1, 4, 7, 8] if image is not None else [0, 3, 6, 8]):

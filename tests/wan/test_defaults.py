@@ -92,7 +92,7 @@ def test_a_few_step_sampler_keeps_its_settings_under_a_named_preset(tmp_path):
 
 def test_two_experts_without_a_boundary_get_the_published_one(tmp_path):
     folder = configs(tmp_path, "14B I2V", {"transformer_2": ["diffusers", "WanTransformer3DModel"]})
-    assert vcore.Pipeline(folder).model.boundary == 900
+    assert vcore.Pipeline(folder).defaults().boundary_ratio == 0.9
 
 
 @pytest.mark.reference

@@ -19,6 +19,7 @@ from vcore._engine.planner import Planner
 from vcore._engine.replicas import check_agreement
 from vcore._engine.resolve import Components, resolve
 from vcore._engine.store import Store
+from vcore._engine.stored import read_stored
 from vcore.checkpoint import Checkpoint
 from vcore.errors import VcoreError, suggest
 from vcore.latents import VIDEO
@@ -82,19 +83,18 @@ class Engine:
 
     def set_loras(self, loras: tuple[Lora, ...]) -> None:
         """A LoRA that was trained for another backend or kind of sampling loads the whole model anew."""
-        old = self.components
-        new = resolve(old.options.model_copy(update={"lora": loras}), old.model.checkpoint, old.runtime, self._seeds)
-        if (new.attention, new.backend.options, new.model.options) != (
-            old.attention,
-            old.backend.options,
-            old.model.options,
-        ):
+        old = new = self.components
+        if read_stored(old.model.checkpoint, loras) != old.stored:
+            new = resolve(
+                old.options.model_copy(update={"lora": loras}), old.model.checkpoint, old.runtime, self._seeds
+            )
+        if len({(own.attention, repr(own.backend.options), repr(own.model.options)) for own in (old, new)}) == 1:
+            self.loras = self.store.set_loras(loras)
+            self.components = dataclasses.replace(old, stored=new.stored, defaults=new.defaults)
+        else:
             previous = self.store
             self._use(new)
             previous.close()
-        else:
-            self.loras = self.store.set_loras(loras)
-            self.components = dataclasses.replace(old, options=new.options, defaults=new.defaults)
 
     def request(self, prompt: str | Request, settings: Mapping[str, Any]) -> Request:
         if isinstance(prompt, Request) and settings:
@@ -132,8 +132,10 @@ class Engine:
         return self._plan(request, stages, self.describe(request))
 
     def usual_plan(self) -> RequestPlan:
-        """For loading before there is a request. Nothing is refused, since the real one may be smaller."""
-        return self._plan(self.components.defaults.typical(), self.components.stages, {})
+        """For loading before there is a request. No size is refused, since the real one may be smaller."""
+        usual = self.components.defaults.typical()
+        report(requests.schedule_problems(usual, self.components), "defaults")
+        return self._plan(usual, self.components.stages, {})
 
     def later_stages(self) -> list[str]:
         """The added stages that run after the latents are finished."""

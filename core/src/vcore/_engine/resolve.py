@@ -36,6 +36,7 @@ class Components:
     runtime: Runtime
     family: str
     model: Model
+    stored: Stored
     defaults: Defaults
     attention: str
     backend: AttentionBackend
@@ -83,16 +84,29 @@ def resolve(options: LoadOptions, checkpoint: Checkpoint, runtime: Runtime, seed
     defaults = Defaults(model, _request_type(model, stages), stored.layers, options.preset, samplers, seeds)
     cache = _cache(options, model, preset, stored)
     return Components(
-        options, runtime, family, model, defaults, attention, backend, cache, transforms, stages, added, validators
+        options,
+        runtime,
+        family,
+        model,
+        stored,
+        defaults,
+        attention,
+        backend,
+        cache,
+        transforms,
+        stages,
+        added,
+        validators,
     )
 
 
 def _named(kind: str, choices: Sequence[Any] | Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """A name that comes again gets a number."""
-    names = [name_of(kind, choice) for choice in choices]
+    """A name that comes again gets a number, as in `blur#2`, and may be given with it."""
+    names = [name_of(kind, choice).partition("#")[0] for choice in choices]
     for place, (name, choice) in enumerate(zip(names, choices, strict=True)):
         count = names[: place + 1].count(name)
-        component = make(kind, choice, choices[choice] if isinstance(choices, Mapping) else None)
+        options = choices[choice] if isinstance(choices, Mapping) else None
+        component = make(kind, name if isinstance(choice, str) else choice, options)
         yield (f"{name}#{count}" if count > 1 else name), component
 
 

@@ -131,7 +131,8 @@ def _print_plan(pipe: Pipeline, jobs: list[Job]) -> None:
     plans = []
     for job in jobs:
         plan, finished = pipe.plan(pipe.request(**job.settings)), {"finished": job.finished} if job.where else {}
-        plans.append({**plan.settings, "memory": plan.memory, "output": str(job.path), **finished})
+        stages = [stage.name for stage in plan.stages]
+        plans.append({**plan.settings, "runs": stages, "memory": plan.memory, "output": str(job.path), **finished})
     show(json.dumps(plans if jobs[0].where or len(jobs) > 1 else plans[0], indent=2, ensure_ascii=False))
 
 

@@ -3,11 +3,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from vcore.teacache import Schedule, TeaCache, TeaCacheOptions, choose_options
 
 import vcore
 from tests.helpers import SMALL, error
 from vcore import VcoreError
+from vcore.parallel.groups import ALONE
+from vcore_cache.teacache import Schedule, TeaCache, TeaCacheOptions
 from vcore_wan import presets
 from vcore_wan.dit import Block
 
@@ -35,14 +36,17 @@ def test_estimates_add_up_to_the_threshold_and_forced_steps_reset_them():
 
 
 def test_a_skipped_step_adds_the_last_residual():
-    cache, signal = TeaCache(TeaCacheOptions(signal="s", coefficients=(0,), threshold=1), 3), {"s": torch.ones(2)}
-    outputs = [cache(lambda x: 3 * x, torch.tensor(x), signal, step) for step, x in enumerate([1.0, 5.0, 7.0])]
+    cache, signal = (
+        TeaCache(TeaCacheOptions(signal="s", coefficients=(0,), threshold=1)).start(3, ALONE),
+        {"s": torch.ones(2)},
+    )
+    outputs = [cache([lambda x: 3 * x], torch.tensor(x), signal, step) for step, x in enumerate([1.0, 5.0, 7.0])]
     assert outputs == [3, 7, 21]
 
 
 def test_a_falling_polynomial_is_not_trusted_past_its_last_root():
     [preset] = [preset for preset in presets.fitting("t2v", 1, 1536, "scheduler") if not preset.only_by_name]
-    options = choose_options({}, preset.teacache, ["time_projection", "time_embedding"])
+    options = TeaCache.configure({}, preset.cache_options["teacache"], ["time_projection", "time_embedding"]).options
     assert (options.signal, options.threshold, options.first_steps) == ("time_projection", 0.08, 5)
     assert [Schedule(options, 50).must_run(10, change) for change in (0.01, 0.5)] == [False, True]
 
