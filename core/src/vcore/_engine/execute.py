@@ -62,7 +62,8 @@ def notify(callback: Callback | None, progress: Progress, ranks: Group) -> None:
 
 
 def _output(key: Field[Any], value: Any) -> Any:
-    value = value.detach().cpu().float().numpy() if isinstance(value, Tensor) else value
+    if isinstance(value, Tensor):
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     if not isinstance(value, kind := Sound if key == SOUND else np.ndarray):
         raise VcoreError(f"the output {key.name!r} must be a {kind.__name__}, not {type(value).__name__}")
     return value
