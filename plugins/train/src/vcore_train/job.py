@@ -202,7 +202,9 @@ class Job:
         expert = self.config.expert if len(self.trainable.experts()) > 1 else None
         base = {**self._base_settings, "version": None}
         changed = {name: value for name, value in settings.items() if value != base.get(name)}
-        # These are read together: another sampler brings its own defaults, and a backend its options.
+        if "sampler" in changed:  # It may bring another preset, and so other defaults for anything.
+            changed |= {name: value for name, value in settings.items() if name not in attention}
+        # These are read together: a sampler with its steps, and a backend with its options.
         for group in (
             ("sampler", "timesteps", "num_inference_steps", "guidance_scale", "guidance_scale_2", "flow_shift"),
             attention,
