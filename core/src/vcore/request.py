@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
 
 import pydantic
 import torch
@@ -20,26 +20,35 @@ from vcore.options import Configurable, Options
 __all__ = ["Media", "Request", "Scale", "at_step", "falling", "listed"]
 
 
-def _read(kind: str, value: Any) -> Any:
-    several = isinstance(value, list | tuple) and kind != "array"
-    return None if value is None else tuple(map(READERS[kind], value)) if several else READERS[kind](value)
+def _read(kind: str, several: bool, value: Any) -> Any:
+    if value is None or not several:
+        return None if value is None else READERS[kind](value)
+    return tuple(map(READERS[kind], value if isinstance(value, list | tuple) else [value]))
 
 
 def Media(kind: Literal["image", "video", "audio", "array"]) -> Any:
     """Declares an input, as in `last_image: Annotated[Image | None, Media("image")] = None`.
 
     Users give a file or a value, and the request holds a Pillow image, a `Clip`, a `Sound` or a tensor. A field that
-    is a tuple of those takes several.
+    is a tuple of those takes one or several.
     """
-    schema = {"type": "string", "format": "binary", "description": f"A file: {kind}"}
+
+    def schema(source: Any, handler: pydantic.GetCoreSchemaHandler) -> Any:
+        several = tuple in map(get_origin, (source, *get_args(source)))
+        file = {"type": "string", "format": "binary", "description": f"A file: {kind}"}
+        described = pydantic.WithJsonSchema({"type": "array", "items": file} if several else file)
+        reader = BeforeValidator(functools.partial(_read, kind, several))
+        return handler.generate_schema(Annotated[source, reader, described])
+
     field: Any = Field(exclude=True, json_schema_extra={"media": kind})
-    field.metadata += [BeforeValidator(functools.partial(_read, kind)), pydantic.WithJsonSchema(schema)]
+    field.metadata.append(pydantic.GetPydanticSchema(schema))
     return field
 
 
 def listed(value: Any) -> Any:
-    """One number, or a text such as `1000,757,522`, as a list."""
-    return str(value).strip("[]").split(",") if isinstance(value, str | int | float) else value
+    """One number, an array, or a text such as `1000,757,522`, as a list."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return str(value).strip("[] ").split(",") if isinstance(value, str | int | float) else value
 
 
 def falling(levels: tuple[float, ...]) -> tuple[float, ...]:
@@ -50,7 +59,8 @@ def falling(levels: tuple[float, ...]) -> tuple[float, ...]:
 
 def _scale(value: Any) -> float | tuple[float, ...]:
     """In a text a list needs its brackets, since `4,5` may be one number with a decimal comma."""
-    value = listed(value) if isinstance(value, str) and value.startswith("[") else value
+    bracketed = isinstance(value, str) and value.startswith("[")
+    value = listed(value) if bracketed or getattr(value, "ndim", 0) else value
     several = isinstance(value, list | tuple)
     with suppress(TypeError, ValueError):
         scales = tuple(map(float, value if several else [value]))
@@ -67,7 +77,7 @@ def at_step(scale: float | Sequence[float], step: int) -> float:
     return scale[step] if isinstance(scale, Sequence) else scale
 
 
-def _without_final_zero(sigmas: Any) -> Any:
+def without_final_zero(sigmas: Any) -> Any:
     sigmas = listed(sigmas)
     return sigmas[:-1] if isinstance(sigmas, list | tuple) and sigmas and str(sigmas[-1]).strip(" 0.") == "" else sigmas
 
@@ -75,7 +85,7 @@ def _without_final_zero(sigmas: Any) -> Any:
 _Sigmas = Annotated[
     tuple[Annotated[float, Field(gt=0, le=1)], ...],
     Field(min_length=1, max_length=1000),
-    BeforeValidator(_without_final_zero),
+    BeforeValidator(without_final_zero),
     AfterValidator(falling),
 ]
 _Choice = str | SkipJsonSchema[Configurable] | None

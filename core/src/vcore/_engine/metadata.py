@@ -26,10 +26,11 @@ def describe_inputs(request: Request) -> dict[str, Any]:
     def describe(name: str, value: Any) -> Any:
         read, files = request._files.get(name, (None, None))
         if files and read is value:
-            return files
+            return [files] if isinstance(value, tuple) and not isinstance(files, list) else files
         return [describe("", item) for item in value] if isinstance(value, tuple) else {"sha256": content_digest(value)}
 
-    return {name: describe(name, value) for name in request.inputs() if (value := getattr(request, name)) is not None}
+    values = {name: getattr(request, name) for name in request.inputs()}
+    return {name: describe(name, x) for name, x in values.items() if x is not None and (not isinstance(x, tuple) or x)}
 
 
 def describe_lora(lora: Lora) -> dict[str, Any]:

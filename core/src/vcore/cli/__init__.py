@@ -60,6 +60,7 @@ def _refuse_repeats(command: Any, arguments: list[str]) -> None:
 def _as_assignments(command: Any, arguments: list[str]) -> list[str]:
     """Read `--name VALUE` as `--set name=VALUE` if the command lacks that flag: the model may have the setting."""
     options = {name: flag for flag in command.params if flag.param_type_name == "option" for name in flag.opts}
+    switches = ["--help", *(name for name, flag in options.items() if flag.is_flag)]
     read, rest = list[str](), iter(arguments)
     for argument in rest:
         name, equals, value = argument.partition("=")
@@ -67,7 +68,7 @@ def _as_assignments(command: Any, arguments: list[str]) -> list[str]:
             read += [argument, *rest]
         elif name in options:
             read += [argument, *itertools.islice(rest, 0 if equals or options[name].is_flag else 1)]
-        elif not re.fullmatch(r"--[a-z][\w-]*", name) or difflib.get_close_matches(name, [*options, "--help"], 1, 0.9):
+        elif not re.fullmatch(r"--[a-z][\w-]*", name) or difflib.get_close_matches(name, switches, 1, 0.9):
             read.append(argument)
         elif equals or not (value := next(rest, "--")).startswith("--"):
             read += ["--set", f"{name[2:]}={value}"]

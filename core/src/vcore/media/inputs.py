@@ -32,6 +32,13 @@ class Clip:
     frames: NDArray[np.uint8] = field(repr=False)
     fps: float
 
+    def __post_init__(self) -> None:
+        frames = self.frames
+        if not isinstance(frames, np.ndarray) or frames.dtype != np.uint8 or frames.shape[3:] != (3,):
+            raise VcoreError("a Clip's frames are a NumPy array of uint8 [frames, height, width, 3]")
+        if not frames.size or not self.fps > 0:
+            raise VcoreError("a Clip has one frame or more, and an fps above 0")
+
 
 def _read_clip(source: Any) -> Clip:
     if isinstance(source, Clip):
@@ -52,15 +59,19 @@ def _read_clip(source: Any) -> Clip:
 
 
 def _read_array(source: Any) -> torch.Tensor:
-    if isinstance(source, str | os.PathLike) and (path := user_path(source)).suffix.lower() == ".safetensors":
+    path = user_path(source) if isinstance(source, str | os.PathLike) else None
+    if path and path.suffix.lower() == ".safetensors":
         if len(tensors := read_header(path)) != 1:
             raise VcoreError(f"{path} must hold one tensor, not {len(tensors)}")
         return read_tensor(*tensors.values())
     try:
-        array = np.load(user_path(source), allow_pickle=False) if isinstance(source, str | os.PathLike) else source
-        return torch.as_tensor(array)
-    except (OSError, ValueError, TypeError, RuntimeError, EOFError) as error:
-        raise VcoreError(f"an array is a tensor, or a .npy or .safetensors file of numbers: {error}") from None
+        array = np.load(path, mmap_mode="r") if path else source
+        return torch.as_tensor(array.copy() if isinstance(array, np.ndarray) else array)
+    except OSError as error:
+        raise VcoreError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, TypeError, RuntimeError, EOFError, KeyError):
+        found = path or f"{source!r:.40}"
+        raise VcoreError(f"an array is a tensor, or a .npy or .safetensors file of numbers, not {found}") from None
 
 
 READERS: dict[str, Callable[[Any], Any]] = {

@@ -23,8 +23,13 @@ class Sound:
     rate: int
 
     def __post_init__(self) -> None:
-        if not isinstance(self.samples, np.ndarray) or self.samples.shape[:-1] not in ((1,), (2,)) or self.rate < 1:
-            raise VcoreError("a Sound has a NumPy array of [1 or 2 channels, samples], and a rate of 1 or more")
+        samples = self.samples
+        if not isinstance(samples, np.ndarray) or samples.shape[:-1] not in ((1,), (2,)) or not samples.size:
+            raise VcoreError("a Sound's samples are a NumPy array of [1 or 2 channels, 1 or more samples]")
+        if samples.dtype.kind != "f" or not np.isfinite(samples).all():
+            raise VcoreError("a Sound's samples are finite floats in -1..1")
+        if not isinstance(self.rate, int) or self.rate < 1:
+            raise VcoreError(f"a Sound's rate is a whole number of 1 or more, not {self.rate!r}")
 
     @property
     def layout(self) -> str:
