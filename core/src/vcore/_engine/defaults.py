@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from vcore._engine.metadata import describe_file
+from vcore._engine.registry import name_of, registry
 from vcore._engine.stored import FILE
 from vcore.errors import VcoreError, suggest
 from vcore.model import Model, Preset
-from vcore.request import Request, listed
+from vcore.request import Request, listed, without_final_zero
 
 log = logging.getLogger("vcore")
 
@@ -24,17 +25,16 @@ def _implied(layers: Sequence[Settings], model: Model) -> Iterator[Settings]:
         for kind in ("sampler", "guidance"):
             if (choice := layer.get(kind)) not in (None, chosen.get(kind)):
                 chosen[kind] = choice
-                own = {"timesteps": None, **model.sampler_settings(choice)} if kind == "sampler" else {}
+                own = {"timesteps": None, **model.sampler_settings(name_of(kind, choice))} if kind == "sampler" else {}
                 yield from _counted({kind: choice, f"{kind}_options": None, **own})
         yield from _counted({name: value for name, value in layer.items() if name not in chosen})
 
 
 def _counted(layer: Settings) -> Iterator[Settings]:
     """`timesteps` and `sigmas` each take the other's place."""
-    for name, other in (("timesteps", "sigmas"), ("sigmas", "timesteps")):
-        if (levels := listed(layer.get(name))) and isinstance(levels, list | tuple):
-            final_zero = name == "sigmas" and str(levels[-1]).strip(" 0.") == ""
-            yield {other: None, "num_inference_steps": len(levels) - final_zero}
+    for name, other, parse in (("timesteps", "sigmas", listed), ("sigmas", "timesteps", without_final_zero)):
+        if (levels := parse(layer.get(name))) and isinstance(levels, list | tuple):
+            yield {other: None, "num_inference_steps": len(levels)}
     yield layer
 
 
@@ -60,10 +60,12 @@ class Defaults:
         self.preset, self._named = self.choose_preset(model, preset)
         self._guessed, files = not self._named, model.checkpoint_settings()
         published = [files, self.preset.settings] if self._named else [self.preset.settings, files]
-        # A sampler's defaults rank with whoever named it, and the model's own may be the one that the user named.
-        own = model.default_sampler()
-        own_layer = {} if own in samplers and own != self._trained.get("sampler") and stored else {"sampler": own}
-        self._layers = [*published, own_layer, *stored, *({"sampler": name} for name in samplers if name)]
+        if samplers[-1]:
+            registry().load("sampler", samplers[-1])  # A misspelt one is refused before the weights load.
+        # A sampler's defaults rank with whoever names it. If nobody names the model's own, it lies below them all.
+        chosen, own = [*stored, *({"sampler": name} for name in samplers if name)], model.default_sampler()
+        is_named = any(layer.get("sampler") == own for layer in chosen)
+        self._layers = [*published, *([] if is_named else [{"sampler": own}]), *chosen]
         if self._trained:  # Or a bad value would be blamed on the first request.
             self._parse({"prompt": "", "seed": 0}, f"the checkpoint's defaults ({file})")
 

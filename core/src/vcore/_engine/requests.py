@@ -8,7 +8,7 @@ from typing import Any
 from vcore._engine.resolve import Components
 from vcore.errors import Problem
 from vcore.request import Request
-from vcore.sampling import Denoise
+from vcore.sampling import Denoise, Guidance, Sampler
 from vcore.sampling.denoise import all_branches, schedule
 from vcore.stage import unwrapped
 
@@ -41,6 +41,10 @@ def problems(request: Request, components: Components) -> Iterator[Problem]:
 
 
 def _sampling_problems(request: Request, components: Components) -> Iterator[Problem]:
+    for name, kind in (("sampler", Sampler), ("guidance", Guidance)):
+        if not isinstance(choice := getattr(request, name), str | kind | None):
+            yield Problem(name, f"a name or a vcore.sampling.{kind.__name__}", type(choice).__name__)
+            return
     if not components.samples:
         usual = {"sampler": components.defaults.typical().sampler, "guidance": "cfg"}
         for name in ("sampler", "sampler_options", "guidance", "guidance_options", "sigmas", "guidance_scale"):

@@ -134,6 +134,8 @@ class _Sampling:
         def draw() -> Latents:
             return noise.map(lambda like: self._denoiser.noise(like.shape))
 
+        # Each chunk starts with fresh guidance. The object stays, since a branch may hold one of its methods.
+        self._guidance.__dict__ = vars(self._run.component("guidance"))
         total = (len(self._sigmas) - 1) * self._denoiser.rounds
         for x in self._sampler.steps(noise, self._sigmas, self._velocity, draw):
             self._done += 1

@@ -1,6 +1,5 @@
 """Guidance methods beyond the classifier-free one."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from vcore.errors import Problem
 from vcore.options import Options
 from vcore.request import listed
-from vcore.sampling.guidance import Branch, Guidance, Step, guide
+from vcore.sampling.guidance import NEGATIVE, POSITIVE, Branch, Guidance, Step, guide
 
 
 def _along(x: Tensor, direction: Tensor) -> Tensor:
@@ -32,6 +31,9 @@ class CFGZeroStar(Guidance):
         yield from super().check()
         if (count := self.options.zero_init_steps) >= self.request.num_inference_steps:
             yield Problem("guidance.zero_init_steps", "fewer than the steps", str(count))
+
+    def branches(self, step: Step) -> Sequence[Branch]:
+        return [POSITIVE, NEGATIVE] if step.number < self.options.zero_init_steps else super().branches(step)
 
     def combine(self, predictions: Sequence[Tensor], x: Tensor, step: Step) -> Tensor:
         if step.number < self.options.zero_init_steps:
@@ -82,9 +84,9 @@ class SkipLayer(Guidance):
     options_type = SkipLayerOptions
     options: SkipLayerOptions
 
-    def _steps(self) -> range:
+    def _steps(self) -> list[int]:
         steps = self.request.num_inference_steps
-        return range(math.ceil(self.options.start * steps), math.ceil(self.options.stop * steps))
+        return [number for number in range(steps) if self.options.start <= number / steps < self.options.stop]
 
     def check(self) -> Iterator[Problem]:
         if (last := max(self.options.layers or [0])) >= (count := self.model.geometry(self.request).layers):

@@ -51,6 +51,10 @@ def make_scheduler(
     return scheduler
 
 
+def _has_own_levels(scheduler: Any) -> VcoreError:
+    return VcoreError(f"{type(scheduler).__name__} chooses its own noise levels. For `sigmas`, name a sampler")
+
+
 class Scheduler(Sampler):
     """The checkpoint's own scheduler, which also chooses the noise levels."""
 
@@ -61,13 +65,15 @@ class Scheduler(Sampler):
         scheduler = self.make(steps, shift)
         sigmas, passes = scheduler.sigmas.tolist(), len(scheduler.timesteps)
         if self.request.sigmas and passes != steps:
-            raise VcoreError(f"{type(scheduler).__name__} chooses its own noise levels. For `sigmas`, name a sampler")
+            raise _has_own_levels(scheduler)
         return [*(sigmas[own[0]] for own in _passes_by_step(passes, steps)), sigmas[-1]]
 
     def _at(self, sigmas: list[float], shift: float) -> Any:
         """A scheduler that starts at the first of these noise levels."""
         scheduler = self.make(len(sigmas) - 1, shift)
-        if sigmas != self.schedule(len(sigmas) - 1, shift):
+        if self.request.sigmas or sigmas != self.schedule(len(sigmas) - 1, shift):
+            if len(scheduler.timesteps) != len(sigmas) - 1:
+                raise _has_own_levels(scheduler)
             scheduler.timesteps = 1000 * torch.tensor(sigmas[:-1], dtype=torch.float64)
             scheduler.sigmas = torch.tensor(sigmas).clamp_max(_MOST_NOISE)
         # Otherwise the scheduler looks its first timestep up, and takes the second match if two round alike.
@@ -85,7 +91,7 @@ class Scheduler(Sampler):
         for step, passes in enumerate(_passes_by_step(len(schedulers[VIDEO].timesteps), len(sigmas) - 1)):
             for number in passes:
                 timesteps = ByStream({name: own.timesteps[number] for name, own in schedulers.items()})
-                prediction = velocity(x, timesteps.map(float) / 1000, step)
+                prediction = velocity(x, sigmas[step] if self.request.sigmas else timesteps.map(float) / 1000, step)
                 x = schedulers.map(lambda own, *inputs: own.step(*inputs, **extra)[0], prediction, timesteps, x)
             yield x
 

@@ -15,7 +15,7 @@ from vcore_wan.spec import EXPERTS, WanRequest, spec_of
 
 def draw(shape: Sequence[int], run: Run) -> Tensor:
     """For FastVideo's samplers as it draws, so that its seeds carry over: by frame, and in the DiT's precision."""
-    few_steps = run.request.sampler in ("dmd", "causal")
+    few_steps = run.component("sampler").takes_timesteps
     return draw_by_frame(shape, run, run.runtime.dtype) if few_steps else draw_noise(shape, run)
 
 
