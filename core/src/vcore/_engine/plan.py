@@ -47,7 +47,8 @@ def describe_output(request: Request, stages: Sequence[Stage]) -> dict[str, Any]
 
 
 def describe_request(request: Request, components: Components) -> dict[str, Any]:
-    settings = request.model_dump(mode="json", exclude_none=True, exclude={"sampler", "guidance"})
+    chosen = {"sampler", "sampler_options", "guidance", "guidance_options"}
+    settings = request.model_dump(mode="json", exclude_none=True, exclude=chosen)
     for kind in ("sampler", "guidance") if components.samples else ():
         if choice := getattr(request, kind):
             options = describe_options(components.per_request(kind, request).options)

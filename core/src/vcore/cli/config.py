@@ -27,6 +27,15 @@ _ALIASES = {
 }
 # `attention: vsa` names a backend and `attention.sparsity: 0.8` sets its option; likewise for the others.
 _GROUPS = {name: f"{name}_options" for name in ("attention", "model", "sampler", "guidance", "cache", "quantize")}
+# Giving one of these takes the place of the others, where they come from a lower source.
+_DISPLACES = {
+    "sigmas": ("timesteps", "num_inference_steps"),
+    "timesteps": ("sigmas", "num_inference_steps"),
+    "boundary_ratio": ("switch_step",),
+    "switch_step": ("boundary_ratio",),
+    "teacache": ("cache", "cache_options"),
+    "cache": ("teacache",),
+}
 _VIDEOS = (".mp4", ".gif", ".png")
 
 
@@ -99,6 +108,11 @@ def _override(values: dict[str, Any], pairs: Iterable[tuple[str, Any]], source: 
         turns_on = isinstance(value, list | dict) or str(value).lower() in ("true", "yes", "on", "1")
         if name in groups and not turns_on:
             raise VcoreError(f"{source} gives both {name}={value} and {groups[name]}. Keep one")
+    displaced = [other for name in given for other in _DISPLACES.get(name, ())]
+    if "sampler" in given and values.get("sampler") not in (None, given["sampler"]):
+        displaced.append("timesteps")
+    for name in displaced:
+        values.pop(name, None)
     # A whole group goes first, or it would replace its own options.
     for name, value in sorted(dotted, key=lambda pair: pair[0] not in groups and pair[0] not in _GROUPS):
         _assign(values, name, value)

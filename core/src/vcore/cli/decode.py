@@ -43,8 +43,8 @@ def decode(
         values["model_options"] = own | values.get("model_options", {})
     installed = registry().claims("stage")
     stages = saved.settings.get("stages", {})
-    values.setdefault("stages", {name: stages.get(name, {}) for name in saved.later if name in installed})
-    values = find_files(values | {"stages": marked(values["stages"], source)}, source)
+    values.setdefault("stages", {name: marked(stages.get(name, {}), 1) for name in saved.later if name in installed})
+    values = find_files(values, source)
     pipe, settings = make_pipeline({"model": saved.source, **values})
     with showing_progress("load") as callback:
         stream = pipe.decode(source, callback=callback, **settings)

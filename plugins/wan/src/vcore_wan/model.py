@@ -45,6 +45,8 @@ class Wan(Model):
     def __init__(self, checkpoint: Checkpoint, options: Options | None = None) -> None:
         super().__init__(checkpoint, options)
         self.spec = Spec.read(checkpoint, self.options)
+        # A video records the options, and this one decides its stages and presets whichever sampler it was made with.
+        self.options = self.options.model_copy(update={"sampler": self.spec.sampler})
 
     def required_attention(self) -> str | None:
         return "causal" if self.spec.sampler == "causal" else None
