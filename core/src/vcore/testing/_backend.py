@@ -84,7 +84,9 @@ def check_backend(
     passes = (0, last, 2), (steps // 2, [0], 2), (steps - 1, list(range(layers)), 2), (steps - 1, last, 1)
     for plan, (step, numbers, batch) in itertools.product(plans, passes):
         negative = batch == 1 and not plan.case.needs_grad
-        where = f"{title}, on {_describe(plan.case)}, in a batch of {batch}{' with `call.negative`' * negative}"
+        where = (
+            f"{title}, on {_describe(plan.case)}, in a batch of {batch}{' with `call.negative`' if negative else ''}"
+        )
         states: tuple[dict[Any, Any], ...] = {}, {}, {}
         for layer in numbers:
             with doing(f"{where}, at step {step} and layer {layer}"):

@@ -17,16 +17,16 @@ Source = str | os.PathLike[str] | None
 
 def open_pipeline(checkpoint: Source, **options: Any) -> Pipeline:
     """Other people's validators are left out, so that a verdict does not depend on what else is installed."""
-    return Pipeline(checkpoint, device="cpu", validators=False, **options)
+    return Pipeline(checkpoint, **{"device": "cpu", "validators": False, **options})
 
 
-def small(pipe: Pipeline, settings: Settings = None) -> dict[str, Any]:
+def small(pipe: Pipeline, settings: Settings = None, steps: int = 2) -> dict[str, Any]:
     """The keywords of `generate` for a short video with sides of unlike lengths, under the given ones."""
-    rule, usual = pipe.model.size_rule, pipe.defaults()
+    rule, usual = pipe.model.size_rule, pipe.defaults(sampler=(settings or {}).get("sampler"))
     size = {"height": 2 * rule.side, "width": 3 * rule.side, "num_frames": rule.first_frames + rule.frames}
     values: dict[str, Any] = {"prompt": "a red ball", "seed": 0, **size, **(settings or {})}
     if not getattr(usual, "timesteps", None):  # A distilled model's steps are fixed.
-        values.setdefault("num_inference_steps", 2)
+        values.setdefault("num_inference_steps", steps)
     if pipe.model.takes_image != "never":
         generator = np.random.default_rng(len(values["prompt"]))  # So that another prompt has another image.
         pixels = generator.integers(0, 256, (size["height"], size["width"], 3), np.uint8)
@@ -35,7 +35,8 @@ def small(pipe: Pipeline, settings: Settings = None) -> dict[str, Any]:
 
 
 def same(first: Video, second: Video) -> bool:
-    return torch.equal(first.latents, second.latents) and np.array_equal(first.frames, second.frames)
+    arrays = ([video.frames, *(getattr(x, "samples", x) for x in video.outputs.values())] for video in (first, second))
+    return torch.equal(first.latents, second.latents) and all(map(np.array_equal, *arrays))
 
 
 def generate(pipe: Pipeline, settings: Settings = None) -> Video:
