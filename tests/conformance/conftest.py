@@ -12,5 +12,6 @@ def scaffold(cli, tmp_path, pip_install):
             [file] = [file for file in folder.glob("src/*/*.py") if old in file.read_text()]
             file.write_text(file.read_text().replace(old, new))
         pip_install(folder)
+        return folder
 
     return scaffold

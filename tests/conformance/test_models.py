@@ -1,5 +1,6 @@
 """`check_model` also checks each of a model's stages, and ours are all models' own."""
 
+import av
 import pytest
 
 from vcore.testing import check_model
@@ -26,15 +27,15 @@ def test_stepvideo(stepvideo):
 
 @pytest.fixture
 def toy(scaffold, cli):
-    def toy(*edits):
-        scaffold("model", *edits)
+    def toy(*edits, kind="model"):
+        scaffold(kind, *edits)
         assert cli("sample-checkpoint", "toy")[0] == 0
         return "toy"
 
     return toy
 
 
-BRANCHES = "[run.attention(geometry, negative) for negative in (False, True)]"
+VELOCITY = "ByStream({VIDEO: velocity})"
 SIGNALS = "class Toy(Model):", 'class Toy(Model):\n    cache_signals = ("time",)'
 BROKEN = {
     "preset base break `size_rule`.*height: expected a multiple of 8": ('"height": 64', '"height": 60'),
@@ -42,40 +43,30 @@ BROKEN = {
         'Rule("head", "proj_out"),',
         'Rule("blocks.{n}.norm_q", "blocks.{n}.norm"), Rule("blocks.{n}.norm_k", "blocks.{n}.norm"),',
     ),
-    "fit the checkpoint's files.*missing tensors": ("part.names.to_stored(part.module", "(part.module"),
-    "build 'dit' anew": ("def make_parts", "@__import__('functools').cache\ndef make_parts"),
-    "one seed gave two videos.*`run.generator`": ("iter([latents])", "iter([latents + torch.rand(())])"),
-    "two seeds gave one video": ('run.part("dit"), state[NOISE]', 'run.part("dit"), 0 * state[NOISE]'),
-    "NaN": ("iter([latents])", "iter([latents * torch.nan])"),
-    "`latent_shape` says": ("iter([latents])", "iter([latents[:, :, :1]])"),
+    "fit their files.*missing tensors": ("part.names.to_stored(part.module", "(part.module"),
+    "build 'dit' anew": ("ToyDiT(self.config)", 'vars(self).setdefault("dit", ToyDiT(self.config))'),
+    "one seed gave two videos.*`run.generator`": (VELOCITY, f"{VELOCITY} + torch.rand(())"),
+    "two seeds gave one video": ("Noise()", "Noise(draw=lambda shape, run: __import__('torch').ones(shape))"),
+    "NaN": (VELOCITY, f"{VELOCITY} * torch.nan"),
     "Mend `size_rule`": ("scale_factor=STRIDE", "scale_factor=4"),
-    "'denoise' never took 'decoder'": ('uses = ("dit",)', 'uses = ("dit", "decoder")'),
+    "'denoise' never took 'decoder'": ("(ToyDenoiser)", '(ToyDenoiser, uses=("dit", "decoder"))'),
     "Number each SelfAttention": ("SelfAttention(layer,", "SelfAttention(0,"),
     "`geometry` promises .12, 1, 64.": ("self.config.layers, self.config.heads,", "self.config.layers, 1,"),
-    "Set `attention.step`": ("branches[negative].step = step", "pass"),
-    "RoPE tables included": ("attention.enter(rope, 0)", "rope"),
+    "RoPE tables included": ("attention.enter(self.rope(", "(lambda x, dim: x)(self.rope("),
     "through `attention.leave`": ("attention.leave(self.head(x))", "self.head(x)"),
     "gave two videos.*keep nothing": (
-        "encode(run.request.prompt)",
-        'vars(self).setdefault("t", encode(run.request.prompt))',
+        "self.text(branch.negative)",
+        'vars(self.run.model).setdefault("text", self.text(branch.negative))',
     ),
-    "in bfloat16.*dtype": (".mT.to(dtype)", ".mT"),
-    "cannot tell the CFG branches apart": (BRANCHES, "[run.attention(geometry)] * 2"),
-    "CFG branches apart": (
-        BRANCHES,
-        "[run.attention(geometry)] * 2",
-        ".step = step",
-        ".step, branches[0].negative = step, negative",
-    ),
+    "in bfloat16.*dtype": (".mT.to(condition.dtype)", ".mT"),
     "must count time, height and width": (
         "Geometry(grid,",
         "Geometry((grid[0], grid[2], grid[1]),",
         "*self.geometry(request).grid",
         "request.num_frames, request.height // STRIDE, request.width // STRIDE",
     ),
-    "never called `run.step`": ('run.step(step + 1, steps, "latents", latents)', "pass"),
     "`cache_signals` promises time": SIGNALS,
-    "to `attention.through`": (*SIGNALS, "attention.through(blocks, x, {})", "blocks(x)"),
+    "to `attention.through`": (*SIGNALS, "attention.through(blocks, x, {})", "blocks[1](blocks[0](x))"),
 }
 
 
@@ -85,10 +76,38 @@ def test_a_broken_model_is_told_what_to_mend(toy, message):
         check_model(toy(*BROKEN[message]))
 
 
-def test_a_model_may_embed_its_guidance_and_use_what_the_cpu_lacks_in_bfloat16(toy):
-    embedded = "guided(run, predict, request.guidance_scale) if request.guided else ", ""
+AUDIO = "state[SOUND] = Sound(samples"
+BROKEN_SOUND = {
+    "`flow_shifts` must name the streams": ("{**super().flow_shifts(request), AUDIO", '{VIDEO: 1, "sound"'),
+    "`latent_shapes` says": (
+        "class SoundDenoiser(Denoiser):",
+        "class SoundDenoiser(Denoiser):\n    conditioned = lambda self, x: ByStream(x, audio=x[AUDIO][0])\n",
+    ),
+    "no stage decodes audio": (" DecodeSound(),", ""),
+    "must lie in -1..1": (AUDIO, "state[SOUND] = Sound(32767 * samples"),
+    "the sound lasts 0.12 s, and the frames 1.12 s": ("RATE * run.request.num_frames", "RATE"),
+    "one seed gave two videos": (AUDIO, "state[SOUND] = Sound(torch.rand(1).item() * samples"),
+    "depends on the backend's order": ("attention.enter(self.rope(grid, attention), 0)", "self.rope(grid, attention)"),
+}
+
+
+@pytest.mark.parametrize("message", BROKEN_SOUND)
+def test_a_broken_model_with_sound_is_told_what_to_mend(toy, message):
+    with pytest.raises(AssertionError, match=f"(?s)the model of toy: .*{message}"):
+        check_model(toy(*BROKEN_SOUND[message], kind="sound-model"), settings={"num_frames": 9})
+
+
+def test_a_model_with_sound_works_with_our_samplers_guidance_and_caches(toy, cli):
+    flags = "--sampler", "unipc", "--guidance", "apg", "--cache", "first-block", "--audio-flow-shift", 2
+    status, _, said = cli("run", "a red ball", "-m", f"./{toy(kind='sound-model')}", *flags, "-o", "video.mp4")
+    assert status == 0, said
+    with av.open("video.mp4") as video:
+        assert [stream.type for stream in video.streams] == ["video", "audio"]
+
+
+def test_a_model_may_use_what_the_cpu_lacks_in_bfloat16(toy):
     pooled = "self.head(x)", "self.head(nn.functional.avg_pool3d(x[None], 1)[0])"
-    assert check_model(toy(*embedded, *pooled), backends=[]) == ["dense"]
+    assert check_model(toy(*pooled), backends=[]) == ["dense"]
 
 
 def test_a_backend_that_claims_a_model_must_run_it(toy, install):

@@ -1,12 +1,14 @@
 """CI also installs each kind with pip, lints it, runs its tests and follows its README."""
 
 import ast
+import importlib
 import tomllib
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
-from vcore.cli import scaffold
+from vcore_scaffold import command
 
 
 @pytest.mark.parametrize(
@@ -45,13 +47,27 @@ def test_names_come_from_the_folder(cli, folder, kind, package, name):
         ("._-", "stage", "ASCII letters"),
         ("x" * 41, "stage", "1 to 40"),
         ("", "stage", "needs a name"),
-        ("blur", "sampler", "'model', 'attention', 'stage', 'validator', 'method'"),
+        ("euler", "sampler", "vcore-engine has the sampler 'euler'"),
+        ("apg", "guidance", "vcore-engine has the guidance 'apg'"),
+        ("teacache", "cache", "vcore-cache has the step cache 'teacache'"),
+        ("fp8", "quantiser", "vcore-quant has the transform 'fp8'"),
+        ("wan", "sound-model", "vcore-wan has the model 'wan'"),
+        ("blur", "filter", "'model', 'sound-model', 'attention'"),
     ],
 )
 def test_a_name_that_cannot_work_is_refused(cli, folder, kind, message):
     code, _, said = cli("new-plugin", folder, "--kind", kind)
     assert code and message in said
     assert not any(Path().iterdir())
+
+
+@pytest.mark.parametrize("kind", get_args(command.Kind))
+def test_a_new_plugin_imports_only_public_names(cli, kind):
+    assert cli("new-plugin", "sample", "--kind", kind)[0] == 0
+    nodes = [node for file in Path("sample").rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))]
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("vcore")]
+    taken = {(node.module, alias.name) for node in imports for alias in node.names}
+    assert taken and not {(module, x) for module, x in taken if x not in importlib.import_module(module).__all__}
 
 
 def test_the_current_folder_is_filled_and_its_hidden_files_stay(cli):
@@ -74,6 +90,6 @@ def test_nothing_is_written_over(cli, folder, message):
 
 @pytest.mark.parametrize("folder", [".", "new"])
 def test_a_failure_leaves_nothing(cli, monkeypatch, folder):
-    monkeypatch.setattr(scaffold, "_render", lambda *_: {"file": "", "file/within": ""})
+    monkeypatch.setattr(command, "_render", lambda *_: {"file": "", "file/within": ""})
     assert "cannot write" in cli("new-plugin", folder, "--kind", "stage")[2]
     assert not any(Path().iterdir())

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import numpy as np
@@ -28,6 +29,9 @@ class Halve(Wrapper):
 
 
 class EverySecond(Flip):
+    def output(self, format, request):
+        return dataclasses.replace(format, num_frames=(format.num_frames + 1) // 2, fps=format.fps / 2)
+
     def run(self, state, run):
         frames = (frame for chunk in state[FRAMES] for frame in chunk)
         state[FRAMES] = (frame[None] for frame in itertools.islice(frames, 0, None, 2))
@@ -63,18 +67,21 @@ def exhausting(self, state, run):
 
 
 def taking_one(self, state, run):
-    state[FRAMES] = iter(list(state[FRAMES])[:1])
+    """It is right for the chunks of this decoder."""
+    chunks = list(state[FRAMES])
+    state[FRAMES] = iter(chunks[:1] if len(chunks) == run.request.num_frames else chunks)
 
 
 BROKEN = {
     "reads 'frames'. Add it to `needs`": {"needs": ()},
-    "sets 'noise'. Add it to `provides`": {"run": lambda self, state, run: state.__setitem__(NOISE, None)},
-    "uses up the stream 'frames'": {"provides": (), "run": lambda self, state, run: list(state[FRAMES])},
-    "gave no chunks of 'frames'": {"run": exhausting},
-    "gave 5 frames from one chunk, and 1 when they came singly": {"run": taking_one},
+    "writes 'noise', which it does not provide": {"run": lambda self, state, run: state.__setitem__(NOISE, None)},
+    "that 'flip' uses it up": {"provides": (), "run": lambda self, state, run: list(state[FRAMES])},
+    "expected 5, found 0": {"run": exhausting},
+    "with the frames singly.*expected 5, found 1": {"run": taking_one},
+    "must say so, and the new fps, in `Stage.output`": {"run": EverySecond.run},
     "has `yield` in `run`": {"run": lambda self, state, run: (yield from state[FRAMES])},
     "after a request with another prompt and size .keep nothing": {"change": masking},
-    "takes the part 'dit'. Add it to `uses`": {"run": lambda self, state, run: run.part("dit")},
+    "takes the part 'dit', which is not in its `uses`": {"run": lambda self, state, run: run.part("dit")},
     "never read 'noise'. Remove it from `needs`": {"needs": (FRAMES, NOISE)},
     "never set 'noise'. Remove it from `provides`": {"provides": (FRAMES, NOISE)},
     "never took 'dit'. Remove it from `uses`": {"uses": ("dit",)},
@@ -89,3 +96,41 @@ BROKEN = {
 def test_a_broken_stage_is_told_what_to_mend(tiny, message):
     with pytest.raises(AssertionError, match=f"the stage Broken: .*{message}"):
         check_stage(type("Broken", (Flip,), BROKEN[message]), checkpoint=tiny())
+
+
+def test_a_wrapper_is_watched_as_the_copy_that_is_placed(tiny):
+    with pytest.raises(AssertionError, match="'denoise' never took 'decoder'"):
+        check_stage(type("Greedy", (Halve,), {"uses": ("decoder",)}), checkpoint=tiny())
+
+
+@pytest.fixture
+def upscaler(scaffold, cli, tiny):
+    def check(*edits, varies):
+        scaffold("upscaler", *edits)
+        assert cli("sample-weights", "up.safetensors")[0] == 0
+        check_stage("sample", {"weights": "up.safetensors"}, varies=varies, checkpoint=tiny())
+
+    return check
+
+
+DETAIL = "cast(UpscaleRequest, run.request).upscale_detail"
+BROKEN_UPSCALERS = {
+    "'upscaler', which is not in its `uses`": ('uses = ("upscaler",)', "uses = ()"),
+    "build 'upscaler' anew": ("Upscaler(), dtype", 'vars(self).setdefault("net", Upscaler()), dtype'),
+    "fit their files.*luma is .3., not .3, 1, 1.": ("luma.view(3, 1, 1)", "luma"),
+    "lack the buffers luma": ('"luma": luma.view(3, 1, 1), ', ""),
+    "are .64, 96., not .64, 48.. Declare their size in `output`": (", width=FACTOR * format.width", ""),
+    "'upscale_detail': 3} changed nothing": (DETAIL, f'vars(self).setdefault("detail", {DETAIL})'),
+    "in bfloat16": (" dtype=torch.float32,", ""),
+}
+
+
+@pytest.mark.parametrize("message", BROKEN_UPSCALERS)
+def test_a_broken_upscaler_is_told_what_to_mend(upscaler, message):
+    with pytest.raises(AssertionError, match=f"(?s)the stage sample: .*{message}"):
+        upscaler(*BROKEN_UPSCALERS[message], varies={"upscale_detail": 3})
+
+
+def test_each_setting_of_a_stage_must_be_tried(upscaler):
+    with pytest.raises(AssertionError, match=r"pass `varies`.*upscale_detail"):
+        upscaler(varies={})

@@ -1,4 +1,4 @@
-"""`vcore new-plugin`. A package is the templates in `common` and in its kind's folder, joined where both have one."""
+"""`vcore new-plugin`. A package is layers of templates, joined where several have the same file."""
 
 import os
 import shlex
@@ -17,12 +17,16 @@ from vcore.files import atomic_folder, user_path
 from vcore.plugins import API_VERSION
 from vcore_scaffold.names import choose_names
 
-Kind = Literal["model", "attention", "stage", "validator", "method"]
+Kind = Literal[
+    "model", "sound-model", "attention", "sampler", "guidance", "cache", "quantiser", "stage", "upscaler", "validator",
+    "method",
+]  # fmt: skip
+_SHARED = {"model": ["tiny-dit"], "sound-model": ["tiny-dit"]}
 
 
 def _render(kind: str, values: Mapping[str, object]) -> dict[str, str]:
     files: dict[str, str] = {}
-    for root in (Path(__file__).with_name("templates") / name for name in ("common", kind)):
+    for root in (Path(__file__).with_name("templates") / name for name in ("common", *_SHARED.get(kind, []), kind)):
         for template in sorted(root.rglob("*.in")):
             name = template.relative_to(root).with_suffix("").as_posix().replace("MODULE", str(values["module"]))
             files[name] = files.get(name, "") + Template(template.read_text("utf-8")).substitute(values)

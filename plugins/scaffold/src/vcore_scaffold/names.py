@@ -13,7 +13,15 @@ from vcore.commands import first_party_packages, provider
 from vcore.errors import VcoreError
 
 _LONGEST = 40
-_REGISTERED_AS = {"attention": "attention backend", "method": "training method"}
+_REGISTERED_AS = {
+    "attention": "attention backend",
+    "cache": "step cache",
+    "method": "training method",
+    "quantiser": "transform",
+    "sound-model": "model",
+    "upscaler": "stage",
+}
+_COMMANDS = {"model": "checkpoint", "sound-model": "checkpoint", "upscaler": "weights"}
 _OURS = ("vcore", "vcore-all", "vcore-engine", "vcore-block-sparse")
 
 
@@ -53,7 +61,9 @@ def choose_names(folder: Path, kind: str) -> Names:
     name = re.sub("^vcore-(attn-)?" if kind == "attention" else "^vcore-", "", package)
     if _obstacle(package, folder) and package.split("-")[0] != "vcore":
         package = f"vcore-{package}"
-    claims = [(_REGISTERED_AS.get(kind, kind), name), *([("command", f"{name}-checkpoint")] if kind == "model" else [])]
+    claims = [(_REGISTERED_AS.get(kind, kind), name)]
+    if kind in _COMMANDS:
+        claims.append(("command", f"{name}-{_COMMANDS[kind]}"))
     for what, claimed in claims:
         if owner := provider(what, claimed):
             raise refused(f"{owner} has the {what} {claimed!r}")
