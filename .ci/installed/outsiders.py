@@ -13,6 +13,12 @@ from forks import ROOT, SMALL, forked, installed, pip, run, script, vcore, video
 # Each folder, the component that it should give, and that one's kind. The longest name tries the lines' lengths.
 NEW = {
     "model": ("A Model With The Longest Name It May Own", "a-model-with-the-longest-name-it-may-own", "model"),
+    "sound-model": ("A Model With Sound And A Name As Long As", "a-model-with-sound-and-a-name-as-long-as", "model"),
+    "sampler": ("two-step", "two-step", "sampler"),
+    "guidance": ("rescaled", "rescaled", "guidance"),
+    "cache": ("steady", "steady", "step cache"),
+    "quantiser": ("8bit", "8bit", "transform"),
+    "upscaler": ("twice", "twice", "stage"),
     "attention": ("3d.near", "3d-near", "attention backend"),
     "stage": ("Fondu-enchaîné", "fondu-enchaine", "stage"),
     "validator": ("assert", "assert", "validator"),
@@ -58,4 +64,6 @@ def check():
             assert kind != "validator" or "prompt: expected at most 3 words" in printed, printed
         forked(lambda: video("--attention", "vmoba"))
         forked(lambda: video("-m", folders["model"] / "toy", "--attention", "3d-near", "--stage", "fondu-enchaine"))
+        together = "--sampler", "two-step", "--guidance", "rescaled", "--cache", "steady", "--quantize", "8bit"
+        forked(lambda: video("-m", folders["sound-model"] / "toy", *together, "--steps", 3))
     assert tests.returncode == 0

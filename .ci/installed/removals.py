@@ -48,6 +48,24 @@ def _finetune(model):
     _train(model, "finetune")
 
 
+def _quantise(model):
+    """FP8 needs a GPU, so here it can only be found, imported and asked."""
+    import vcore
+
+    try:
+        vcore.Pipeline(model, device="cpu", quantize="fp8")
+    except vcore.VcoreError as error:
+        assert "needs an NVIDIA GPU" in str(error), error
+    else:
+        raise AssertionError("FP8 was accepted on the CPU")
+
+
+def _scaffold(model):
+    shutil.rmtree("sample", ignore_errors=True)
+    script("vcore", "new-plugin", "sample", "--kind", "sound-model")
+    assert Path("sample/src/sample/dit.py").exists()
+
+
 USES = {
     "vcore-wan": lambda model: video("-m", "./wan"),
     "vcore-hunyuan": lambda model: video("-m", "./hunyuan"),
@@ -59,10 +77,19 @@ USES = {
         *(f"--set=attention.{option}" for option in ("tile=1,2,2", "window=1,1,1", "dense_steps=0")),
     ),
     "vcore-attn-vsa": lambda model: video("-m", model, "--attention", "vsa"),
+    "vcore-cache": lambda model: video("-m", model, "--cache", "first-block"),
+    "vcore-quant": _quantise,
+    "vcore-scaffold": _scaffold,
     "vcore-train": _finetune,
     "vcore-distill": lambda model: _train(model, "dmd2", student_interval=1, timesteps=[1000]),
 }
 """Each takes a checkpoint of some model that is left."""
+HINTS = {
+    "vcore-cache": ("run", "a red ball", "--teacache"),
+    "vcore-quant": ("run", "a red ball", "--quantize", "fp8"),
+    "vcore-scaffold": ("new-plugin", "absent", "--kind", "stage"),
+}
+"""Commands that must say what to install. Nothing depends on these packages, so one round removes them all."""
 
 
 def use_all_but(gone):
@@ -81,9 +108,11 @@ def _with_dependants(package):
 def check():
     assert installed() == {"vcore-engine", *USES}, "USES needs an entry for each plugin"
     forked(_write_inputs)
-    for gone in [*map(_with_dependants, USES)]:
+    for gone in [{*HINTS}, *(_with_dependants(package) for package in USES if package not in HINTS)]:
         pip("uninstall", *gone)
         listed = json.loads(vcore("plugins", "--json"))["plugins"]
         assert not any(plugin["error"] or plugin["distribution"] in gone for plugin in listed), listed
+        for package in gone & HINTS.keys():
+            assert f"Install {package}" in (said := vcore(*HINTS[package], succeeds=False)), said
         forked(lambda gone=gone: use_all_but(gone))
         pip("install", "--no-deps", *(next(Path("dist").glob(f"{package.replace('-', '_')}-*")) for package in gone))
