@@ -7,6 +7,9 @@ import re
 from unittest import mock
 
 import vcore.cli
+from vcore_hunyuan.model import Hunyuan
+from vcore_stepvideo.model import StepVideo
+from vcore_wan.model import Wan
 
 
 def help_of(main, *arguments):
@@ -32,6 +35,13 @@ def benchmark_flags():
 
     with mock.patch("sys.argv", ["benchmarks", "--help"]):
         return set(re.findall(r"--[\w-]+", help_of(lambda _: main())))
+
+
+@functools.cache
+def model_flags():
+    """`vcore run` takes a model's own settings as flags, which its help does not list."""
+    kinds = (Wan, Hunyuan, StepVideo)
+    return {f"--{name.replace('_', '-')}" for kind in kinds for name in kind.request_type.model_fields}
 
 
 def command_of(arguments, commands):

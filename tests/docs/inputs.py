@@ -28,10 +28,12 @@ def wan_variant(repo):
 
 
 def publish_wan(repo, tiny, folder):
-    """A tiny Wan with the sampler and the gates that its hub id implies."""
+    """A tiny Wan with the sampler, the boundary and the gates that its hub id implies."""
     shutil.copytree(tiny(wan_variant(repo)), folder, dirs_exist_ok=True)
     if re.search("SFWan|CausalWan", repo):
         edit_json(folder / "model_index.json", _class_name="WanCausalDMDPipeline")
+    if re.search("Wan-AI/.*A14B", repo):
+        edit_json(folder / "model_index.json", boundary_ratio=0.9 if "I2V" in repo else 0.875)
     if "FastWan2" in repo:
         edit_json(folder / "model_index.json", _class_name="WanDMDPipeline")
     if re.search("FastWan2.1|VSA", repo):

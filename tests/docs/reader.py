@@ -33,6 +33,8 @@ def small_requests():
 
     def request(pipe, prompt, **settings):
         full = real(pipe, prompt, **settings)
+        if full is prompt:  # It came from here, so it is small already.
+            return full
         caps = SIZE if getattr(full, "timesteps", None) else SIZE | {"num_inference_steps": STEPS}
         return real(pipe, prompt, **settings | {name: min(cap, getattr(full, name)) for name, cap in caps.items()})
 

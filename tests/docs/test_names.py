@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.docs.flags import benchmark_flags, command_of
+from tests.docs.flags import benchmark_flags, command_of, model_flags
 from tests.docs.pages import PAGES, name_of, prose, snippets
 
 FILE_SUFFIXES = (".json", ".git")
@@ -40,7 +40,7 @@ def unknown_words(span, commands):
     program, *words = span.split() or [""]
     if program in OTHER_PROGRAMS:
         return []
-    known = set().union(benchmark_flags(), *commands.values())
+    known = set().union(benchmark_flags(), model_flags(), *commands.values())
     if program == "vcore" and words:
         command = command_of(words, commands)
         known, rest = commands[command], words[len(command) :]

@@ -8,7 +8,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from tests.docs import inputs
-from tests.docs.flags import capped, command_of, normalised, value, values, without
+from tests.docs.flags import capped, command_of, model_flags, normalised, value, values, without
 from tests.docs.inputs import SIZE, STEPS, provide
 from vcore.media.read import read_frames
 from vcore_train.config_file import load_config
@@ -45,11 +45,15 @@ class Vcore:
 
     def __init__(self, cli, commands, placeholders):
         self.cli, self.commands, self.placeholders, self.config = cli, commands, placeholders, None
+        self.new_commands = set()
 
     def __call__(self, arguments):
         arguments = [self.placeholders.get(word, word) for word in normalised(arguments)]
+        if arguments[0] in self.new_commands:
+            return self.call(*arguments)
         command = command_of(arguments, self.commands)
         unknown = {word for word in arguments if word.startswith("--")} - self.commands[command]
+        unknown -= model_flags() if command == ("run",) else set()
         assert not unknown, f"vcore {' '.join(command)} has no {unknown}"
         if {"--help", "--version"} & {*arguments}:
             return self.prints(arguments)
@@ -138,6 +142,7 @@ class Vcore:
     def new_plugin(self, arguments):
         out = self.call(*arguments)
         assert Path(arguments[1], "pyproject.toml").is_file()
+        self.new_commands.add(f"{arguments[1]}-checkpoint")  # A new model's, once the page has installed it.
         return out
 
     def demo_prompts(self, arguments):
