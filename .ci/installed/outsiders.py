@@ -65,5 +65,5 @@ def check():
         forked(lambda: video("--attention", "vmoba"))
         forked(lambda: video("-m", folders["model"] / "toy", "--attention", "3d-near", "--stage", "fondu-enchaine"))
         together = "--sampler", "two-step", "--guidance", "rescaled", "--cache", "steady", "--quantize", "8bit"
-        forked(lambda: video("-m", folders["sound-model"] / "toy", *together, "--steps", 3))
+        forked(lambda: video("-m", folders["sound-model"] / "toy", *together))
     assert tests.returncode == 0

@@ -110,7 +110,7 @@ def check_cache(
 ) -> None:
     """Check that a step cache skips blocks, is exact while nothing changes, and keeps branches and ranks right."""
     with doing(f"the step cache {getattr(cache, '__name__', cache)}"):
-        chosen = {"cache": cache, "cache_options": options}
+        chosen: dict[str, Any] = {"cache": cache, "cache_options": options}
         if not isinstance(cache, str):
             chosen = {"cache": cache.configure(options or {}, (), open_pipeline(checkpoint).model.cache_signals)}
         pipe, ranks = open_pipeline(checkpoint, **chosen), Mock(wraps=ALONE, rank=0, size=2, first=True)
@@ -127,8 +127,8 @@ def check_cache(
 
             for step, first in ((step, first) for step in range(2 * _STEPS) for first in passes if step >= first):
                 tokens = _draw(torch.Generator().manual_seed(first if steady else 9 * step + first))
-                x, signals = tokens if by_stream else tokens[VIDEO], dict.fromkeys(names, tokens[VIDEO].clone())
-                exact, out = 1.5**3 * x, passes[first]([block] * 3, x, signals, step)
+                x: Any = tokens if by_stream else tokens[VIDEO]
+                exact, out = 1.5**3 * x, passes[first]([block] * 3, x, dict.fromkeys(names, tokens[VIDEO]), step)
                 error = max(out.map(distance, exact).values()) if by_stream else distance(out, exact)
                 advice = "Keep all state in what `start` returns, and run the blocks on its first call"
                 require(not steady or error < 1e-4, f"at step {step} of an unchanging input it was wrong. {advice}")
