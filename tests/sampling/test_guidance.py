@@ -172,3 +172,12 @@ def test_the_method_and_its_options_are_recorded(model):
     requests = [pipe.request(PROMPT, **model().settings, **own) for own in options]
     assert len(set(map(pipe.digests(), requests))) == 4
     assert pipe.describe(requests[2])["guidance_options"] == {"eta": 0.5, "momentum": 0}
+
+
+def test_a_causal_models_estimate_counts_each_branchs_cache(model):
+    pipe = model("causal").pipe
+    requests = (
+        pipe.request(PROMPT, **x) for x in ({}, {"guidance_scale": 2}, {"guidance_scale": 2, "guidance": "skip-layer"})
+    )
+    one, two, three = (pipe.model.working_memory(request, pipe.runtime)["dit"] for request in requests)
+    assert three - two == two - one > 0

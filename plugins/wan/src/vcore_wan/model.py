@@ -134,7 +134,8 @@ class Wan(Model):
             return sizes
         # Beside the decoder's lie the KV caches of all experts and branches, and a block's activations, twice: a
         # recorded pass has its own.
-        (frames, height, width), caches = self.geometry(request).grid, len(self.spec.experts) * (1 + request.guided)
+        branches = 1 + request.guided + (request.guidance == "skip-layer")
+        (frames, height, width), caches = self.geometry(request).grid, len(self.spec.experts) * branches
         kept = (
             2 * caches * self.spec.dit.num_layers * self.spec.blocks.cached_frames(frames)
             + 34 * self.spec.blocks.frames_per_block
