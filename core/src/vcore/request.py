@@ -34,7 +34,7 @@ def Media(kind: Literal["image", "video", "audio", "array"]) -> Any:
     """
 
     def schema(source: Any, handler: pydantic.GetCoreSchemaHandler) -> Any:
-        several = tuple in map(get_origin, (source, *get_args(source)))
+        several = any(get_origin(option) is tuple for option in (source, *get_args(source)))
         file = {"type": "string", "format": "binary", "description": f"A file: {kind}"}
         described = pydantic.WithJsonSchema({"type": "array", "items": file} if several else file)
         reader = BeforeValidator(functools.partial(_read, kind, several))
@@ -60,7 +60,7 @@ def falling(levels: tuple[float, ...]) -> tuple[float, ...]:
 def _scale(value: Any) -> float | tuple[float, ...]:
     """In a text a list needs its brackets, since `4,5` may be one number with a decimal comma."""
     bracketed = isinstance(value, str) and value.startswith("[")
-    value = listed(value) if bracketed or getattr(value, "ndim", 0) else value
+    value = listed(value) if bracketed or getattr(value, "shape", None) else value
     several = isinstance(value, list | tuple)
     with suppress(TypeError, ValueError):
         scales = tuple(map(float, value if several else [value]))
