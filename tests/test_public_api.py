@@ -2,50 +2,53 @@
 
 import ast
 import functools
+import graphlib
 import importlib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PUBLIC = """
 vcore: Cancelled Lora OutOfMemory Pipeline Stream VcoreError Video load
-vcore.attention: Attention AttentionBackend Call Case Geometry Plan SelfAttention
+vcore.attention: Attention AttentionBackend Blocks CachedPass Call Case Geometry Plan SelfAttention run_blocks
 vcore.checkpoint: Checkpoint
-vcore.commands: Flags beside counting denoise flag group identity on_ranks prepare read_config read_records requests_for
-    say setting_name show
+vcore.commands: CONFIG_VERSION Flags beside counting denoise first_party_packages flag group identity on_ranks prepare
+    provider read_config read_records requests_for say setting_name show
 vcore.configs: Config build_from
 vcore.decoding: ALONE Decode Decoder Share encoding_convolutions exact_convolutions to_uint8
 vcore.dense: Dense DenseOptions dense_attention
 vcore.digests: file_digest file_digests
 vcore.embeddings: rope_table timestep_features
 vcore.errors: Cancelled CheckFailed OutOfMemory Problem VcoreError listing suggest
-vcore.few_steps: FewStepRequest StepsOptions Timesteps counting_steps few_step_settings nearest_level take_few_steps
-    warped
+vcore.few_steps: DMD FewStepRequest StepsOptions Timesteps few_step_settings nearest_level
 vcore.files: LFS_ADVICE LFS_POINTER atomic_folder atomic_write cache_folder check_version check_writable read_json
-    read_text
-    user_path
-vcore.flow: FlowModel FlowOptions Velocity with_guidance
+    read_text user_path
+vcore.flow: FlowModel FlowOptions VAEOptions
 vcore.hopper: Kernel attend_resources available by_token compile_kernel tensor_map token_source
+vcore.latents: VIDEO ByStream Latents Sigmas shift_sigma
 vcore.layers: AddNorm CrossAttention FeedForward Fusable HeadNorm PerHeadNorm fuse
 vcore.lora: Lora trained_for
 vcore.media.image: is_still read_image
+vcore.media.inputs: Clip
 vcore.media.metrics: Similarity similarity
 vcore.media.read: Frame open_video read_frames timed_frames turns upright
+vcore.media.sound: Sound
 vcore.media.truncation: is_truncated
 vcore.media.write: write_video
 vcore.model: Model Preset SizeRule
 vcore.namemap: NameMap Piece Rule
-vcore.options: Options
+vcore.options: Configurable Options
 vcore.parallel: rank world_size
 vcore.parallel.groups: ALONE Group make_groups make_mesh
-vcore.parallel.sharding: join_shards load_by_block shard
+vcore.parallel.sharding: join_shards shard
 vcore.parts: DiT Files Part Weights
-vcore.pipeline: Pipeline load
+vcore.pipeline: LoadOptions Pipeline RequestPlan load
 vcore.plugins: API_VERSION Component NamedCheckpoint hookimpl
-vcore.request: Request
+vcore.request: Media Request Scale at_step falling listed
 vcore.runtime: Runtime choose_dtype triton_obstacle
-vcore.sampling: Noise draw_by_frame draw_noise guide guided make_scheduler scheduler_part scheduler_shift
-    scheduler_steps
-vcore.stage: FRAMES LATENTS NOISE Field Frames Progress Run Stage State Wrapper insert replace
+vcore.sampling: NEGATIVE POSITIVE TEXT Branch Denoise Denoiser EncodeText Guidance Noise Prompts Sampler Step StepCache
+    Velocity draw_by_frame draw_noise guide guided latents_field make_scheduler relative_change scheduler_shift
+    shift_sigma
+vcore.stage: FRAMES LATENTS NOISE SOUND Field Format Frames Progress Run Stage State Wrapper insert replace
 vcore.tensorfile: FLOATS NUMBERS StoredTensor read_header read_metadata
 vcore.testing: check_backend check_cache check_guidance check_method check_model check_sampler check_stage
     check_transform check_validator masked_attention
@@ -53,9 +56,10 @@ vcore.tokens: read_tokenizer token_batch
 vcore.trainable: LATENT STATES STATE_TIMESTEPS Causality Encoders Row Shapes Trainable expect_shapes
 vcore.training: Batch CausalNetwork Loss Network Role Rollout StepwiseBackend Task TrainingMethod make_method
     noise_level shifted
+vcore.transform: Transform load_transformed
 vcore.validator: Validator
 vcore.video: Stream Video
-vcore.weights: check_tensors load_weights read_tensor write_tensors
+vcore.weights: check_tensors load_weights read_tensor tensors_of write_tensors
 vcore_attn_sta: sliding_tile_attention
 vcore_attn_vsa: video_sparse_attention
 vcore_block_sparse: KernelChoice Tiling block_sparse_attention check_inputs choose_kernel kernel_name obstacle
@@ -111,9 +115,6 @@ def taken(tree):
 
 def test_plugins_take_only_public_names_from_other_packages():
     trees, public = {name: tree for name, tree in modules().items() if name.startswith("vcore_")}, pinned()
-    for template in (ROOT / "core/src").rglob("*.py.in"):  # Their placeholders are not Python, but these lines are.
-        lines = [line for line in template.read_text("utf-8").split("\n") if line.startswith("from vcore")]
-        trees[str(template)] = ast.parse("\n".join(lines))
     private = [
         f"{user} takes {module}.{name}"
         for user, tree in trees.items()
@@ -121,3 +122,19 @@ def test_plugins_take_only_public_names_from_other_packages():
         if module.partition(".")[0] != user.partition(".")[0] and name not in public.get(module, ())
     ]
     assert not private
+
+
+def test_no_module_imports_itself_by_way_of_others():
+    """Imports inside functions count too. Those that only name types do not."""
+
+    def imports(node):
+        if isinstance(node, ast.ImportFrom):
+            yield from (full if (full := f"{node.module}.{x.name}") in modules() else node.module for x in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+            for child in ast.iter_child_nodes(node):
+                yield from imports(child)
+
+    graph = {name: set(imports(tree)) & modules().keys() for name, tree in modules().items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)

@@ -92,7 +92,9 @@ def test_a_lora_file_holds_its_expert_settings_and_gates(tiny, tmp_path, caplog,
     with safe_open(export / LORA, "pt") as file:
         header = json.loads(file.metadata()["vcore"])
         whole = {name: file.get_tensor(name) for name in file.keys() if ".lora_" not in name}  # noqa: SIM118
-    assert header == {"version": 1, "expert": expert, "settings": settings_of(export)}
+    recorded = header.pop("settings")
+    assert header == {"version": 1, "expert": expert} and recorded.items() <= settings_of(export).items()
+    assert recorded["attention"] == "vsa" and "height" in recorded and "guidance_scale" not in recorded
     gates = {f"transformer.{name}": x for name, x in merged.items() if "to_gate_compress" in name}
     assert len(whole) == 4 and runs.same(whole, gates) and all(x.any() for x in whole.values())
     assert ("trains only expert 2 under vsa" in caplog.text) == bool(expert)

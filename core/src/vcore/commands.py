@@ -11,9 +11,10 @@ from vcore import parallel
 from vcore._engine.registry import hints, registry
 from vcore.cli import HELP_SETTINGS
 from vcore.cli.config import VERSION as CONFIG_VERSION
-from vcore.cli.config import flag, gather, read_config, setting_name
+from vcore.cli.config import flag, gather, read_config
 from vcore.cli.ranks import on_ranks
 from vcore.cli.records import read_records
+from vcore.cli.spelling import setting_name
 from vcore.cli.terminal import say, show
 from vcore.errors import VcoreError
 from vcore.files import beside

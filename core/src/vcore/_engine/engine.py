@@ -131,11 +131,15 @@ class Engine:
         stages = self.components.stages[: None if decodes else self._decoding_starts()]
         return self._plan(request, stages, self.describe(request))
 
-    def usual_plan(self) -> RequestPlan:
-        """For loading before there is a request. No size is refused, since the real one may be smaller."""
+    def _usual_request(self) -> Request:
+        """The default one, once its sampler has shown that it can read the checkpoint's scheduler."""
         usual = self.components.defaults.typical()
         report(requests.schedule_problems(usual, self.components), "defaults")
-        return self._plan(usual, self.components.stages, {})
+        return usual
+
+    def usual_plan(self) -> RequestPlan:
+        """For loading before there is a request. No size is refused, since the real one may be smaller."""
+        return self._plan(self._usual_request(), self.components.stages, {})
 
     def later_stages(self) -> list[str]:
         """The added stages that run after the latents are finished."""
@@ -168,6 +172,8 @@ class Engine:
 
     def check_files(self, names: Sequence[str] | None = None, kind: type = Part) -> None:
         store, attention = self.store, self.components.attention
+        if names is None:
+            self._usual_request()
         try:
             store.check(store.names if names is None else names, kind)
         except VcoreError as error:

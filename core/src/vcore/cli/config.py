@@ -10,21 +10,11 @@ from typing import Any
 
 import typer
 
+from vcore.cli.spelling import setting_name
 from vcore.errors import VcoreError
 from vcore.files import beside, parse_json, read_text, unique_keys, user_path
 
 VERSION = 1
-# Other names that people and other programs use for the same settings.
-_ALIASES = {
-    "caption": "prompt",
-    "text": "prompt",
-    "steps": "num_inference_steps",
-    "image_path": "image",
-    "loras": "lora",
-    "lora_path": "lora",
-    "model_path": "model",
-    "output_path": "output",
-}
 # `attention: vsa` names a backend and `attention.sparsity: 0.8` sets its option; likewise for the others.
 _GROUPS = {name: f"{name}_options" for name in ("attention", "model", "sampler", "guidance", "cache", "quantize")}
 # Giving one of these takes the place of the others, where they come from a lower source.
@@ -51,12 +41,6 @@ class FromConfig(str):
 def flag(*names: str, help: str, metavar: str | None = None) -> Any:
     """A Typer option, for use in `Annotated`."""
     return typer.Option(*names, help=help, metavar=metavar, show_default=False)
-
-
-def setting_name(key: object) -> str:
-    """The setting that a key or a column heading means."""
-    name = re.sub(r"[\s_-]+", "_", str(key).strip().lower()).strip("_")
-    return _ALIASES.get(name, name)
 
 
 def _value(text: str) -> Any:

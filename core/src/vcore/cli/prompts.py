@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vcore.cli.config import setting_name
 from vcore.cli.records import read_records
+from vcore.cli.spelling import setting_name
 from vcore.errors import VcoreError, listing
 from vcore.files import beside, unique_keys
 from vcore.request import Request

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from vcore.cli.config import setting_name
+from vcore.cli.spelling import setting_name
 from vcore.errors import VcoreError, listing
 from vcore.files import parse_json, read_text
 

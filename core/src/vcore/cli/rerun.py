@@ -9,7 +9,7 @@ from typing import Any
 
 from vcore._engine.metadata import from_version_1
 from vcore._engine.registry import registry
-from vcore.cli.config import setting_name
+from vcore.cli.spelling import setting_name
 from vcore.digests import file_digest
 from vcore.errors import VcoreError
 from vcore.files import beside, check_version, user_path

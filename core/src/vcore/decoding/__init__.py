@@ -84,6 +84,7 @@ class Decode(Stage):
     needs = (LATENTS,)
     provides = (FRAMES,)
     uses = ("decoder",)
+    overlaps = True
 
     def run(self, state: State, run: Run) -> None:
         state[FRAMES] = self._frames(state[LATENTS], run)

@@ -33,8 +33,8 @@ def _report_properly(validator: Validator, method: str) -> None:
 def _require_checks(validator: Validator) -> None:
     unused = [name for name in _CHECKS if getattr(type(validator), name) is getattr(Validator, name)]
     for name in set(dir(validator)) - set(dir(Validator)):
-        for meant in difflib.get_close_matches(name, unused, 1, 0.85):
-            raise AssertionError(f"`{name}` is never called. Name it `{meant}`")
+        if meant := difflib.get_close_matches(name, unused, 1, 0.85):
+            raise AssertionError(f"`{name}` is never called. Name it `{meant[0]}`")
     require(len(unused) < len(_CHECKS), f"it checks nothing. Override one of {', '.join(_CHECKS)}")
 
 

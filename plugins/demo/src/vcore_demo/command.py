@@ -18,8 +18,8 @@ Seed = Annotated[int, flag(help="0 if not given.")]
 
 
 def _places(names: list[str] | None) -> list[str]:
-    for name in set(names or ()) - {*PLACES, *NEW_PLACES}:
-        raise VcoreError(f"unknown place {name!r}. {suggest(name, PLACES | NEW_PLACES)}")
+    if unknown := sorted(set(names or ()) - {*PLACES, *NEW_PLACES}):
+        raise VcoreError(f"unknown place {unknown[0]!r}. {suggest(unknown[0], PLACES | NEW_PLACES)}")
     return list(dict.fromkeys(names or PLACES))
 
 
