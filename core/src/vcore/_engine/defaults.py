@@ -51,10 +51,8 @@ class Defaults:
         """`stored` is what the weights were trained for. `samplers` are those that the user named when loading."""
         self._model, self.request_type, self._seeds = model, request_type, seeds
         self._trained = {name: value for layer in stored for name, value in layer.items()}
-        known, file = (
-            request_type.model_fields.keys() - {"prompt", *request_type.inputs()},
-            model.checkpoint.folder / FILE,
-        )
+        file = model.checkpoint.folder / FILE
+        known = request_type.model_fields.keys() - {"prompt", *request_type.inputs()}
         if unknown := sorted(self._trained.keys() - known):
             raise VcoreError(f"{file}: unknown setting {unknown[0]!r}. {suggest(unknown[0], known)}")
         self.preset, self._named = self.choose_preset(model, preset)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vcore._engine import requests
-from vcore._engine.execute import Callback, Execution, notify, report
+from vcore._engine.execute import Callback, Execution, report
 from vcore._engine.latents import Given, Undecoded
 from vcore._engine.metadata import describe_options
 from vcore._engine.options import LoadOptions
@@ -21,7 +21,7 @@ from vcore._engine.resolve import Components, resolve
 from vcore._engine.store import Store
 from vcore._engine.stored import read_stored
 from vcore.checkpoint import Checkpoint
-from vcore.errors import VcoreError, suggest
+from vcore.errors import Cancelled, VcoreError, suggest
 from vcore.latents import VIDEO
 from vcore.lora import Lora
 from vcore.parallel.groups import ALONE, join
@@ -37,10 +37,9 @@ class Engine:
     def __init__(self, options: LoadOptions) -> None:
         world = ALONE if options.num_gpus == 1 else join(options.device)
         runtime = Runtime.choose(options.device, options.dtype)
-        files = {
-            name: file for name in ("transformer", "transformer_2") if (file := getattr(options, name)) is not None
-        }
-        checkpoint = Checkpoint.open(options.model, options.revision).replacing(files)
+        files = {"transformer": options.transformer, "transformer_2": options.transformer_2}
+        checkpoint = Checkpoint.open(options.model, options.revision)
+        checkpoint = checkpoint.replacing({folder: file for folder, file in files.items() if file is not None})
         self._planner, self._seeds = Planner(runtime, options.placement, options.max_memory), random.Random()
         self._use(resolve(options, checkpoint, runtime, self._seeds))
         layouts = self.components.ranks(False), self.components.ranks(True)
@@ -85,10 +84,10 @@ class Engine:
         """A LoRA that was trained for another backend or kind of sampling loads the whole model anew."""
         old = new = self.components
         if read_stored(old.model.checkpoint, loras) != old.stored:
-            new = resolve(
-                old.options.model_copy(update={"lora": loras}), old.model.checkpoint, old.runtime, self._seeds
-            )
-        if len({(own.attention, repr(own.backend.options), repr(own.model.options)) for own in (old, new)}) == 1:
+            options = old.options.model_copy(update={"lora": loras})
+            new = resolve(options, old.model.checkpoint, old.runtime, self._seeds)
+        same_backend = (new.attention, new.backend.options) == (old.attention, old.backend.options)
+        if same_backend and new.model.options == old.model.options:
             self.loras = self.store.set_loras(loras)
             self.components = dataclasses.replace(old, stored=new.stored, defaults=new.defaults)
         else:
@@ -186,9 +185,13 @@ class Engine:
         names = [name for name in self.store.names if any(name in stage.uses for stage in plan.stages)]
         self.check_files(names, Weights)
         log.info(f"placement: {plan.memory['placement']}")
-        # Ranks load at their own pace, so one of several cannot cancel here.
-        alone = callback if plan.ranks.size == 1 else callback and (lambda progress: callback(progress) or None)
-        self.store.start(names, plan.placement, lambda *count: notify(alone, Progress("load", *count), ALONE))
+
+        def report_loading(done: int, total: int) -> None:
+            cancelled = callback is not None and callback(Progress("load", done, total)) is False
+            if cancelled and plan.ranks.size == 1:  # Ranks load at their own pace, so one of several cannot stop here.
+                raise Cancelled(f"cancelled in load, after {done} of {total} parts")
+
+        self.store.start(names, plan.placement, report_loading)
         if any(FRAMES in stage.provides for stage in plan.stages) and not isinstance(plan.stages[0], Given):
             self._placement = plan.placement
 
@@ -207,9 +210,8 @@ class Engine:
             check_agreement(plan.ranks.everyone, {**plan.settings, "shards": self.store.shards})
         self.load(plan, callback)
         if "kernels" in plan.settings and not isinstance(plan.stages[0], Given):  # Compiling may have failed.
-            plan = dataclasses.replace(
-                plan, settings={**plan.settings, "kernels": "triton" if self.store.fused else "torch"}
-            )
+            kernels = "triton" if self.store.fused else "torch"
+            plan = dataclasses.replace(plan, settings={**plan.settings, "kernels": kernels})
             log.info(f"attention: {plan.settings['attention']} on {plan.settings['attention_kernel']}")
         return Execution(plan, self.components, self.store, self._plan_attention, callback, keeps_latents)
 

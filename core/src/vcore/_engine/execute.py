@@ -18,7 +18,6 @@ from vcore.attention import Attention, Case, Geometry, Plan
 from vcore.errors import Cancelled, CheckFailed, Problem, VcoreError
 from vcore.latents import VIDEO
 from vcore.media.sound import Sound
-from vcore.parallel.groups import Group
 from vcore.sampling import latents_field
 from vcore.stage import FRAMES, LATENTS, SOUND, Field, Frames, Progress, Stage, State, T
 
@@ -53,12 +52,6 @@ class StepChecks:
             self._waiting.popleft()
             if not passed:
                 raise CheckFailed([problem])
-
-
-def notify(callback: Callback | None, progress: Progress, ranks: Group) -> None:
-    cancelled = callback is not None and callback(progress) is False
-    if any(ranks.collect(cancelled)):
-        raise Cancelled(f"cancelled in {progress.stage}, at step {progress.done} of {progress.total}")
 
 
 def _output(key: Field[Any], value: Any) -> Any:
@@ -144,9 +137,10 @@ class Execution:
             if verdict := validator.check_step(field, value):
                 self._checks.add(verdict[0], dataclasses.replace(verdict[1], stage=f"{stage}, step {done} of {total}"))
         self._checks.read(wait=False)
-        notify(
-            self._callback, Progress(stage, done, total, clean() if clean and self._callback else None), self._everyone
-        )
+        progress = Progress(stage, done, total, clean() if clean and self._callback else None)
+        cancelled = self._callback is not None and self._callback(progress) is False
+        if any(self._everyone.collect(cancelled)):
+            raise Cancelled(f"cancelled in {stage}, at step {done} of {total}")
 
     def _charge(self) -> None:
         now = time.perf_counter()

@@ -127,7 +127,9 @@ class _Sampling:
         if branches != [POSITIVE]:
             steps = {name: dataclasses.replace(step, sigma=sigmas[name], stream=name) for name in x}
             velocity = ByStream({n: self._guidance.combine([p[n] for p in predictions], x[n], steps[n]) for n in x})
-        self._clean = lambda: self._denoiser.conditioned(x - sigmas * velocity)[VIDEO]
+        # It must not refer to `self`: a cycle would keep the denoiser's caches on the device after the last step.
+        conditioned = self._denoiser.conditioned
+        self._clean = lambda: conditioned(x - sigmas * velocity)[VIDEO]
         return velocity
 
     def __call__(self, noise: Latents) -> Latents:
