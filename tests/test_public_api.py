@@ -37,6 +37,7 @@ vcore.media.write: write_video
 vcore.model: Model Preset SizeRule
 vcore.namemap: NameMap Piece Rule
 vcore.options: Configurable Options
+vcore.overrides: Key leaves override
 vcore.parallel: rank world_size
 vcore.parallel.groups: ALONE Group make_groups make_mesh
 vcore.parallel.sharding: join_shards shard

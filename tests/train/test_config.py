@@ -77,14 +77,14 @@ def test_the_resolved_config_reads_back(tmp_path_factory, prompt, lr):
         (["conditioning.guidance=2"], "unknown option 'guidance'"),
         (["validation.prompts=a ball", "validation.settings.height=33"], "a multiple of 16"),
         (["model=demo"], "does not fit demo"),
-        (["steps=1", "steps=2"], "steps is given twice, as '1' and '2'"),
-        (["batch-size=1", "batch_size=2"], "batch_size is given twice"),
-        (["optimizer={lr: 1}", "optimizer.lr=2"], "optimizer.lr is given twice"),
+        (["steps=1", "steps=2"], "gives steps twice, as '1' and '2'"),
+        (["batch-size=1", "batch_size=2"], "gives batch_size twice"),
+        (["optimizer={lr: 1}", "optimizer.lr=2"], "gives optimizer.lr twice"),
         (["optimizer={lr: 1, lr: 2}"], "lr is given twice"),
-        (["method.shift=1", "method_options.shift=2"], "method_options.shift is given twice"),
-        (["device=cuda", "--device", "cpu"], "device is given twice"),
-        (["lora=false", "lora.rank=4"], "only one can count"),
-        (["lora.rank=4", "lora=null"], "only one can count"),
+        (["method.shift=1", "method_options.shift=2"], "gives method_options.shift twice"),
+        (["device=cuda", "--device", "cpu"], "gives device twice"),
+        (["lora=false", "lora.rank=4"], "gives both lora=false and lora.rank"),
+        (["lora.rank=4", "lora=null"], "gives both lora=None and lora.rank"),
         (["attention=sta", "attention.dense_steps=3"], "leave out attention.dense_steps"),
     ],
 )
@@ -105,7 +105,7 @@ def test_a_repeated_key_counts_each_time_or_is_refused(tmp_path):
     critic = load_config(file, ["roles.critic.attention=vsa", "roles.critic.attention.sparsity=0.5"]).roles["critic"]
     assert (critic.attention, critic.attention_options) == ("vsa", {"sparsity": "0.5"})
     file.write_text(LEAST + "optimizer: {lr: 1}\noptimizer.lr: 2")
-    with pytest.raises(vcore.VcoreError, match=r"a\.yaml: optimizer\.lr is given twice"):
+    with pytest.raises(vcore.VcoreError, match=r"a\.yaml gives optimizer\.lr twice"):
         load_config(file)
 
 

@@ -2,9 +2,8 @@
 
 import json
 import os
-import re
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ import typer
 from vcore.cli.spelling import setting_name
 from vcore.errors import VcoreError
 from vcore.files import beside, parse_json, read_text, unique_keys, user_path
+from vcore.overrides import Key, leaves, override
 
 VERSION = 1
 # `attention: vsa` names a backend and `attention.sparsity: 0.8` sets its option; likewise for the others.
@@ -53,53 +53,23 @@ def _value(text: str) -> Any:
     return text
 
 
-def _dotted(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """Each value under its one full name, however it was nested or spelled."""
-    for key, value in pairs:
-        if isinstance(value, Mapping) and value:
-            yield from _dotted((f"{key}.{inner}", item) for inner, item in value.items())
-        else:
-            head, dot, rest = key.partition(".")
-            head = setting_name(head)
-            yield (f"{_GROUPS.get(head, head)}.{rest}" if dot else head), value
-
-
-def _assign(values: dict[str, Any], name: str, value: Any) -> None:
-    """Set a dotted name, merging into what is there."""
-    *groups, last = name.split(".")
-    for group in groups:
-        found = values.get(group)
-        if not isinstance(found, dict):
-            values[group] = {str(name): {} for name in found} if isinstance(found, list) else {}
-        values = values[group]
-    if not groups and last in _GROUPS and last != "model" and values.get(last) not in (None, value) and value:
-        values.pop(_GROUPS[last], None)  # They were another component's.
-    # --teacache keeps the options that a config gave it.
-    if value is not None and not (value is True and isinstance(values.get(last), dict)):
-        values[last] = value
-    elif value is None and groups == ["stages"]:
-        values.setdefault(last, {})
-    elif value is None and not groups:
-        values.setdefault(last, None)  # It sets nothing, but a misspelt name is noticed.
+def _key(name: str) -> Key:
+    head, *rest = name.split(".")
+    head = setting_name(head)
+    return _GROUPS.get(head, head) if rest else head, *rest
 
 
 def _override(values: dict[str, Any], pairs: Iterable[tuple[str, Any]], source: object) -> None:
-    """Apply the settings of one source. They outrank those in `values`, but none may undo another."""
-    dotted = list(_dotted(pairs))
-    given = unique_keys(((name, value) for name, value in dotted if value is not None), source)
-    groups = {name[: dot.start()]: name for name in given for dot in re.finditer(r"\.", name)}
-    for name, value in given.items():
-        turns_on = isinstance(value, list | dict) or str(value).lower() in ("true", "yes", "on", "1")
-        if name in groups and not turns_on:
-            raise VcoreError(f"{source} gives both {name}={value} and {groups[name]}. Keep one")
+    """A blank sets nothing, but is kept at the top level so that a misspelt name is noticed. A blank stage is added."""
+    settings = [(key, {} if x is None and key[:-1] == ("stages",) else x) for key, x in leaves(pairs, _key)]
+    given = {key[0]: value for key, value in settings if value is not None}
     displaced = [other for name in given for other in _DISPLACES.get(name, ())]
     if "sampler" in given and values.get("sampler") not in (None, given["sampler"]):
         displaced.append("timesteps")
     for name in displaced:
         values.pop(name, None)
-    # A whole group goes first, or it would replace its own options.
-    for name, value in sorted(dotted, key=lambda pair: pair[0] not in groups and pair[0] not in _GROUPS):
-        _assign(values, name, value)
+    override(values, [(key, value) for key, value in settings if value is not None], source, _GROUPS.keys() - {"model"})
+    values |= {key[0]: values.get(key[0]) for key, _ in settings if len(key) == 1}
 
 
 def _parse(path: Path) -> Any:

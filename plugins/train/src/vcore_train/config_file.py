@@ -1,9 +1,8 @@
 """Reads a config with its parents and overrides, and writes the result."""
 
-import itertools
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import yaml
 from vcore.commands import read_config
 from vcore.errors import VcoreError
 from vcore.files import atomic_write, user_path
+from vcore.overrides import Key, leaves, override
 from vcore_train.config import VERSION, Config, listed
 
 MAX_DEPTH = 16
@@ -20,64 +20,21 @@ _NAMED = ("model", "method", "attention")
 # Where one of these is given several times, all its values count.
 _LISTS = (("data",), ("validation", "prompts"), ("lora", "targets"))
 
-Key = tuple[str, ...]
 
-
-def leaves(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[Key, Any]]:
-    """Each single setting under its full name, however it was spelt or nested."""
-    for name, value in pairs:
-        if isinstance(value, Mapping) and value:
-            yield from leaves((f"{name}.{inner}", item) for inner, item in value.items())
-        else:
-            *groups, last = (part.strip().replace("-", "_") for part in name.split("."))
-            yield (*(f"{group}_options" if group in _NAMED else group for group in groups), last), value
-
-
-def _settings(pairs: Iterable[tuple[str, Any]], where: str) -> dict[Key, Any]:
-    """Those of one file or command line, in which none may cancel another."""
-    found: dict[Key, Any] = {}
-    for key, value in leaves(pairs):
-        earlier = found.get(key, value)
-        if earlier == value:
-            found[key] = value
-        elif key in _LISTS and earlier and value:
-            found[key] = [*listed(earlier), *listed(value)]
-        else:
-            raise VcoreError(f"{where}: {'.'.join(key)} is given twice, as {earlier!r:.40} and {value!r:.40}")
-    for (first, value), (second, later) in itertools.combinations(found.items(), 2):
-        # A group may be switched on beside its options, or be cleared before them.
-        cancelled = second[: len(first)] == first and value is not None and not _switches_on(value)
-        if cancelled or (first[: len(second)] == second and not _switches_on(later)):
-            raise VcoreError(
-                f"{where}: {'.'.join(first)} and {'.'.join(second)} are both given, and only one can count"
-            )
-    return found
-
-
-def _switches_on(value: Any) -> bool:
-    return str(value).lower() in ("true", "{}")
-
-
-def _assign(values: dict[str, Any], key: Key, value: Any) -> None:
-    """Merges into what is there. None brings back the default."""
-    *groups, last = key
-    for group in groups:
-        if not isinstance(values.get(group), dict):
-            if value is None:
-                return
-            values[group] = {}
-        values = values[group]
-    if last in _NAMED[1:] and values.get(last) not in (None, value):
-        values.pop(f"{last}_options", None)  # They were another component's.
-    if not (value == {} and isinstance(values.get(last), dict)):
-        values[last] = value
+def key_of(name: str) -> Key:
+    *groups, last = (part.strip().replace("-", "_") for part in name.split("."))
+    return *(f"{group}_options" if group in _NAMED else group for group in groups), last
 
 
 def _apply(values: dict[str, Any], pairs: Iterable[tuple[str, Any]], where: str) -> None:
-    settings = _settings(pairs, where)
-    # A group or a component's name comes before its options, since it may clear those that were there.
-    for key in sorted(settings, key=len):
-        _assign(values, key, settings[key])
+    """None brings back the default."""
+    settings = list(leaves(pairs, key_of))
+    for name in _LISTS:
+        given = [value for key, value in settings if key == name]
+        if all(given) and any(value != given[0] for value in given):
+            joined = [item for value in given for item in listed(value)]
+            settings = [(key, joined if key == name else value) for key, value in settings]
+    override(values, settings, where, _NAMED[1:])
 
 
 def _merge(values: dict[str, Any], path: Path, children: Sequence[Path]) -> None:
@@ -113,11 +70,11 @@ class _Loader(yaml.BaseLoader):
         return mapping
 
 
-def _override(override: str) -> tuple[str, Any]:
+def _assignment(assignment: str) -> tuple[str, Any]:
     """Lists and mappings are written as YAML. Other values stay text, for the option that owns them to read."""
-    key, equals, text = override.partition("=")
+    key, equals, text = assignment.partition("=")
     if not equals or not key.strip():
-        raise VcoreError(f"an override is NAME=VALUE, not {override!r}")
+        raise VcoreError(f"an override is NAME=VALUE, not {assignment!r}")
     if key.endswith("prompt"):
         return key, text
     if not text.startswith(("[", "{")):
@@ -134,7 +91,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         _merge(values, user_path(path), [])
     except RecursionError:
         raise VcoreError(f"{path} is nested too deeply") from None
-    _apply(values, map(_override, overrides), "the command line")
+    _apply(values, map(_assignment, overrides), "the command line")
     return Config.parse(_without_blanks(values, Config.model_fields), str(path))
 
 

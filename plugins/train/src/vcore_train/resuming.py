@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from vcore.errors import VcoreError, listing
+from vcore.overrides import leaves
 from vcore_train.checkpoints import Saved
 from vcore_train.config import Config, listed
-from vcore_train.config_file import leaves
+from vcore_train.config_file import key_of
 
 log = logging.getLogger("vcore")
 
@@ -23,7 +24,7 @@ def check_same_run(path: Path, recorded: Mapping[str, Any], identity: Mapping[st
 
 def _as_text(settings: Mapping[str, Any]) -> set[tuple[str, str]]:
     """A component's options are text if they came from YAML, and numbers if from JSON."""
-    given = ((key, value) for key, value in leaves(settings.items()) if value not in (None, {}))
+    given = ((key, value) for key, value in leaves(settings.items(), key_of) if value not in (None, {}))
     return {(".".join(key), ", ".join(map(str, listed(value))).lower()) for key, value in given}
 
 
