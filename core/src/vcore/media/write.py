@@ -133,9 +133,6 @@ def write_video(
     """
     path = user_path(path)
     check_output(path, settings["num_frames"], settings["fps"], overwrite, outputs)
-    chunks = iter(chunks)
-    chunks = itertools.chain(list(itertools.islice(chunks, 1)), chunks)
-    comment = json.dumps({"vcore": METADATA_VERSION, **settings})
     waiting: queue.Queue[Pixels | None] = queue.Queue(32)
     abandoned = False
 
@@ -153,9 +150,15 @@ def write_video(
                 return waiting.put(chunk, timeout=0.1)
         encoding.result()
 
-    with atomic_write(path, overwrite) as partial, ExitStack() as others, ThreadPoolExecutor(1) as pool:
-        for name, file in _beside(path, outputs).items():
-            _write_output(others.enter_context(atomic_write(file, overwrite)), outputs[name])
+    with ExitStack() as stack:
+        # Every name is claimed before the work starts, so a file that appears meanwhile loses nothing.
+        others = {name: stack.enter_context(atomic_write(x, overwrite)) for name, x in _beside(path, outputs).items()}
+        partial, pool = stack.enter_context(atomic_write(path, overwrite)), stack.enter_context(ThreadPoolExecutor(1))
+        chunks = iter(chunks)
+        chunks = itertools.chain(list(itertools.islice(chunks, 1)), chunks)
+        comment = json.dumps({"vcore": METADATA_VERSION, **settings})
+        for name, file in others.items():
+            _write_output(file, outputs[name])
         encoding = pool.submit(
             _WRITERS[path.suffix.lower()], partial, frames(), settings["fps"], comment, outputs.get("sound")
         )
