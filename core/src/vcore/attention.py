@@ -107,6 +107,8 @@ class AttentionBackend(Configurable, ABC):
 
     without_weights: str | None = None
     """If set, a checkpoint may lack all `layer_weights`: the user gets this warning, and `call.weights` is None."""
+    replaces: str | None = None
+    """The backend that `fast=True` may swap for this one, unless the user named it."""
     reads_hidden = True
     """Whether `attend` reads `call.hidden`. Where ranks share the tokens, that costs an exchange of its own."""
 

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -32,23 +32,30 @@ def nvrtc() -> ctypes.CDLL | None:
     return None
 
 
-def _matrix_instructions(columns: int) -> str:
-    """wgmma names every register of its accumulator, so each width needs its own wrappers."""
+def _matrix_instructions(columns: int) -> Iterator[str]:
+    """wgmma names every register of its accumulator, so each width and type needs its own wrappers."""
     count = columns // 2
     registers = ", ".join(f"%{i}" for i in range(count))
-    accumulators = ", ".join(f'"+f"(d[{i}])' for i in range(count))
-    instruction = f'wgmma.mma_async.sync.aligned.m64n{columns}k16.f32." TYPE "." TYPE " {{{registers}}}'
     a, b, c, d, e, f, g = (f"%{count + i}" for i in range(7))
-    return f"""
-DEVICE void mma(float (&d)[{count}], u64 a, u64 b, int accumulate) {{
-  asm volatile("{{ .reg .pred p; setp.ne.b32 p, {c}, 0; {instruction}, {a}, {b}, p, 1, 1, 0, 0; }}"
+    for name, kind, types, scales in (
+        ("mma", "float", 'k16.f32." TYPE "." TYPE "', ", 1, 1"),
+        ("mma8", "float", "k32.f32.e4m3.e4m3", ", 1, 1"),
+        ("mma8", "int", "k32.s32.s8.s8", ""),
+        ("mma8_unsigned", "int", "k32.s32.u8.s8", ""),
+    ):
+        accumulators = ", ".join(f'"+{"r" if kind == "int" else "f"}"(d[{i}])' for i in range(count))
+        instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}{types} {{{registers}}}"
+        layouts, layout = (", 0, 0", f", {g}") if name == "mma" else ("", "")
+        yield f"""
+DEVICE void {name}({kind} (&d)[{count}], u64 a, u64 b, int accumulate) {{
+  asm volatile("{{ .reg .pred p; setp.ne.b32 p, {c}, 0; {instruction}, {a}, {b}, p{scales}{layouts}; }}"
                : {accumulators} : "l"(a), "l"(b), "r"(accumulate));
 }}
-template <int N_INNERMOST> DEVICE void mma(float (&d)[{count}], const u32 (&a)[4], u64 b, int accumulate) {{
-  asm volatile("{{ .reg .pred p; setp.ne.b32 p, {f}, 0; {instruction}, {{{a}, {b}, {c}, {d}}}, {e}, p, 1, 1, {g}; }}"
+template <int N_INNERMOST = 0> DEVICE void {name}({kind} (&d)[{count}], const u32 (&a)[4], u64 b, int accumulate) {{
+  asm volatile("{{ .reg .pred p; setp.ne.b32 p, {f}, 0; {instruction}, {{{a}, {b}, {c}, {d}}}, {e}, p{scales}{layout}; }}"
                : {accumulators}
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulate), "n"(N_INNERMOST));
-}}"""
+}}"""  # noqa: E501
 
 
 def _run_nvrtc(library: ctypes.CDLL, source: str, name: str) -> bytes:
@@ -86,7 +93,7 @@ def full_source(path: Path, dtype: torch.dtype, constants: Mapping[str, int]) ->
             f'#define TYPE "{_TYPES[dtype]}"\n#define IS_BF16 {int(dtype == torch.bfloat16)}',
             *(f"constexpr int {name} = {int(value)};" for name, value in constants.items()),
             Path(__file__).with_name("prelude.cuh").read_text(encoding="utf-8"),
-            *map(_matrix_instructions, (32, 64, 96, 128, 192)),
+            *(text for columns in (32, 64, 96, 128, 192, 256) for text in _matrix_instructions(columns)),
             _with_includes(path),
         ]
     )

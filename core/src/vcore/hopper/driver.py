@@ -12,7 +12,8 @@ from torch import Tensor
 from vcore.hopper.compiler import compile_kernel, nvrtc
 
 # Values of the driver's enumerations.
-_MAX_DYNAMIC_SHARED_BYTES, _UINT16, _SWIZZLE_128B, _PROMOTE_128B = 8, 1, 3, 2
+_MAX_DYNAMIC_SHARED_BYTES, _SWIZZLE_128B, _PROMOTE_128B = 8, 3, 2
+_UNSIGNED_OF_BYTES = {1: 0, 2: 1}
 
 
 @functools.cache
@@ -83,7 +84,7 @@ class Kernel:
 
 
 def tensor_map(tensor: Tensor, box: Sequence[int]) -> Any:
-    """A `TensorMap` argument that loads boxes of a 16-bit tensor, 64 elements wide, with the 128-byte swizzle."""
+    """A `TensorMap` argument that loads boxes of an 8- or 16-bit tensor, 128 bytes wide, with the 128-byte swizzle."""
     storage = ctypes.create_string_buffer(128 + 64)
     aligned = (ctypes.c_char * 128).from_buffer(storage, -ctypes.addressof(storage) % 64)
 
@@ -94,11 +95,11 @@ def tensor_map(tensor: Tensor, box: Sequence[int]) -> Any:
         tensor.device,
         "cuTensorMapEncodeTiled",
         aligned,
-        _UINT16,
+        _UNSIGNED_OF_BYTES[tensor.itemsize],
         tensor.ndim,
         ctypes.c_void_p(tensor.data_ptr()),
         innermost_first(ctypes.c_uint64, tensor.shape),
-        innermost_first(ctypes.c_uint64, [2 * stride for stride in tensor.stride()[:-1]]),
+        innermost_first(ctypes.c_uint64, [tensor.itemsize * stride for stride in tensor.stride()[:-1]]),
         innermost_first(ctypes.c_uint32, box),
         innermost_first(ctypes.c_uint32, [1] * tensor.ndim),
         *(0, _SWIZZLE_128B, _PROMOTE_128B, 0),

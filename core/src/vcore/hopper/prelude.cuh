@@ -1,8 +1,10 @@
 // Hopper's asynchronous instructions. Addresses in shared memory are 32-bit numbers throughout.
 //
-// The compiler module defines TYPE and IS_BF16 before this file, and after it, for N of 32, 64, 96, 128 and 192:
+// The compiler module defines TYPE and IS_BF16 before this file, and after it, for N of 32, 64, 96, 128, 192 and 256:
 //   mma(d, a, b, accumulate)                d[64 x N] (+)= a[64 x 16] b[16 x N], from descriptors with K innermost
 //   mma<N_INNERMOST>(d, a, b, accumulate)   the same with a in registers, and either layout of b
+//   mma8(d, a, b, accumulate)               32 deep with K innermost, a either way: E4M3 into floats, or INT8 into ints
+//   mma8_unsigned(d, a, b, accumulate)      the same into ints, with a unsigned
 // In d, lane l of warp w has d[4 j + 2 r + e] at row 16 w + 8 r + l / 4 and column 8 j + 2 (l % 4) + e.
 
 #define DEVICE __device__ __forceinline__
@@ -120,4 +122,8 @@ template <int PENDING> DEVICE void mma_wait() { asm volatile("wgmma.wait_group.s
 // Stops the compiler from moving uses of an accumulator across a wait.
 template <int COUNT> DEVICE void pin(float (&d)[COUNT]) {
   UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(d[i])::"memory");
+}
+
+template <int COUNT> DEVICE void pin(int (&d)[COUNT]) {
+  UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(d[i])::"memory");
 }
