@@ -1,11 +1,14 @@
 """Strict options, owned by the component that uses them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self, get_args, get_origin
+from typing import TYPE_CHECKING, Any, ClassVar, Self, get_args, get_origin
 
 import pydantic
 
 from vcore.errors import VcoreError, suggest
+
+if TYPE_CHECKING:
+    from vcore.runtime import Runtime
 
 __all__ = ["Configurable", "Options"]
 
@@ -55,3 +58,12 @@ class Configurable:
 
     def __init__(self, options: Options | None = None) -> None:
         self.options = self.options_type() if options is None else options
+
+    @classmethod
+    def fast(cls, runtime: "Runtime") -> Mapping[str, Any] | None:
+        """The options that `--fast` sets on a model, attention backend or transform; None if it has nothing to offer.
+
+        A transform that offers any, even an empty mapping, becomes the quantiser, and so must be the device's best.
+        A model's options that begin with `decoder_` are left out when another decoder takes the place of its own.
+        """
+        return None

@@ -44,6 +44,11 @@ class Pipeline:
         return self._engine.components.attention, self._engine.components.backend
 
     @property
+    def fast(self) -> Mapping[str, Any]:
+        """What `fast=True` turned on, under the names that `--set` takes."""
+        return self._engine.fast
+
+    @property
     def request_type(self) -> type[Request]:
         """The model's, with the stages' own settings. Its `model_json_schema()` describes what `generate` takes."""
         return self._engine.components.defaults.request_type

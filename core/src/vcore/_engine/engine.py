@@ -10,11 +10,12 @@ from typing import Any
 
 from vcore._engine import requests
 from vcore._engine.execute import Callback, Execution, report
+from vcore._engine.fast import fast_options
 from vcore._engine.latents import Given, Undecoded
 from vcore._engine.metadata import describe_options
 from vcore._engine.options import LoadOptions
 from vcore._engine.placement import MemoryEstimate, Placement
-from vcore._engine.plan import RequestPlan, describe, describe_output
+from vcore._engine.plan import RequestPlan, describe, describe_decoder, describe_output
 from vcore._engine.planner import Planner
 from vcore._engine.replicas import check_agreement
 from vcore._engine.resolve import Components, resolve
@@ -41,17 +42,26 @@ class Engine:
         checkpoint = Checkpoint.open(options.model, options.revision)
         checkpoint = checkpoint.replacing({folder: file for folder, file in files.items() if file is not None})
         self._planner, self._seeds = Planner(runtime, options.placement, options.max_memory), random.Random()
-        self._use(resolve(options, checkpoint, runtime, self._seeds))
+        self._given = options
+        self._use(*self._resolve(options, checkpoint, runtime))
         layouts = self.components.ranks(False), self.components.ranks(True)
         if world.size > 1:
             # Every rank must make every group, whatever its replica is asked for. A replica's ranks draw alike.
             _ = [ranks.tokens for ranks in layouts]
             self._seeds.seed(layouts[0].everyone.by_first(lambda: secrets.randbits(64)))
 
-    def _use(self, components: Components) -> None:
+    def _resolve(
+        self, options: LoadOptions, checkpoint: Checkpoint, runtime: Runtime
+    ) -> tuple[Components, dict[str, Any]]:
+        """The components, and what `fast` turned on in them."""
+        exact = resolve(options, checkpoint, runtime, self._seeds)
+        options, fast = fast_options(exact) if options.fast else (options, {})
+        return resolve(options, checkpoint, runtime, self._seeds) if fast else exact, fast
+
+    def _use(self, components: Components, fast: dict[str, Any]) -> None:
         store = self._new_store(components) if components.options.lora else None
         self.loras: Sequence[Lora] = store.set_loras(components.options.lora) if store else ()
-        self.components, self._store = components, store
+        self.components, self.fast, self._store = components, fast, store
         self._plan_attention = functools.lru_cache(maxsize=8)(components.backend.plan)
         self._placement: Placement | None = None
 
@@ -83,16 +93,17 @@ class Engine:
     def set_loras(self, loras: tuple[Lora, ...]) -> None:
         """A LoRA that was trained for another backend or kind of sampling loads the whole model anew."""
         old = new = self.components
+        fast = self.fast
         if read_stored(old.model.checkpoint, loras) != old.stored:
-            options = old.options.model_copy(update={"lora": loras})
-            new = resolve(options, old.model.checkpoint, old.runtime, self._seeds)
+            options = self._given.model_copy(update={"lora": loras})
+            new, fast = self._resolve(options, old.model.checkpoint, old.runtime)
         same_backend = (new.attention, new.backend.options) == (old.attention, old.backend.options)
         if same_backend and new.model.options == old.model.options:
             self.loras = self.store.set_loras(loras)
             self.components = dataclasses.replace(old, stored=new.stored, defaults=new.defaults)
         else:
             previous = self.store
-            self._use(new)
+            self._use(new, fast)
             previous.close()
 
     def request(self, prompt: str | Request, settings: Mapping[str, Any]) -> Request:
@@ -161,7 +172,8 @@ class Engine:
         earlier, options = (x if isinstance(x := asked.get(n), dict) else {} for n in ("stages", "model_options"))
         settings = {
             **components.model.checkpoint.describe(),
-            **{name: value for name, value in asked.items() if name != "generated"},
+            **{name: value for name, value in asked.items() if name not in ("generated", "decoder")},
+            **describe_decoder(components),
             "model_options": options | components.model.options.model_dump(mode="json", exclude_unset=True),
             "stages": {name: own for name, own in earlier.items() if name not in saved.later}
             | {name: describe_options(components.added[name].options) for name in later},

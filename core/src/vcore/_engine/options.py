@@ -57,6 +57,7 @@ class LoadOptions(Options):
     dtype: Annotated[str | torch.dtype | None, _of(str | torch.dtype | None, "a dtype or its name")] = None
     preset: str | None = None
     model_options: dict[str, Any] | None = None
+    fast: bool = False
     sampler: str | None = None
     attention: Annotated[Any, _of(str | AttentionBackend | None, "a backend or its name")] = None
     attention_options: dict[str, Any] | None = None
@@ -72,6 +73,7 @@ class LoadOptions(Options):
     lora: Annotated[tuple[Lora, ...], pydantic.PlainValidator(parse_loras)] = ()
     transformer: _File = None
     transformer_2: _File = None
+    decoder: _File = None
     max_memory: Annotated[int | None, BeforeValidator(lambda size: None if size is None else parse_size(size))] = None
     placement: Annotated[str, _among("auto", "resident", "turns", "streamed", "sharded")] = "auto"
     num_gpus: PositiveInt | None = None
@@ -86,4 +88,11 @@ class LoadOptions(Options):
             name for name in ("cache", "quantize") if getattr(self, f"{name}_options") and not getattr(self, name)
         ]:
             raise ValueError(f"{unowned[0]} has options, but names nothing to take them")
+        if self.quantize == "none" and self.quantize_options:
+            raise ValueError("quantize has options, but is none")
         return self
+
+    @property
+    def quantiser(self) -> Any:
+        """`quantize="none"` names no quantiser, and keeps `fast` from choosing one."""
+        return None if self.quantize == "none" else self.quantize

@@ -56,11 +56,15 @@ def describe_request(request: Request, components: Components) -> dict[str, Any]
     return settings | describe_inputs(request) | describe_output(request, components.stages)
 
 
+def describe_decoder(components: Components) -> dict[str, Any]:
+    return {"decoder": describe_file(file)} if (file := components.options.decoder) else {}
+
+
 def describe(request: Request, components: Components, loras: Sequence[Lora], fused: bool) -> dict[str, Any]:
     """Everything that decides the video, as JSON values under the names that load and request it."""
     model, cache, runtime = components.model, components.cache, components.runtime
     transforms = {name: describe_options(transform.options) for name, transform in components.transforms.items()}
-    quantiser, quantiser_options = transforms.popitem() if components.options.quantize else (None, None)
+    quantiser, quantiser_options = transforms.popitem() if components.options.quantiser else (None, None)
     optional = {
         "lora": list(map(describe_lora, loras)),
         "cache": cache and name_of("step cache", cache),
@@ -68,6 +72,7 @@ def describe(request: Request, components: Components, loras: Sequence[Lora], fu
         "quantize": quantiser,
         "quantize_options": quantiser_options,
         "transforms": transforms,
+        **describe_decoder(components),
     }
     return {
         **model.checkpoint.describe(),

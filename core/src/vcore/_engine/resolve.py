@@ -14,7 +14,7 @@ from vcore._engine.stored import Stored, read_stored
 from vcore.attention import AttentionBackend, Case
 from vcore.checkpoint import Checkpoint
 from vcore.dense import DenseOptions
-from vcore.errors import VcoreError, suggest
+from vcore.errors import CheckFailed, VcoreError, suggest
 from vcore.model import Model, Preset
 from vcore.parallel import world_size
 from vcore.parallel.dims import ParallelDims
@@ -78,10 +78,13 @@ def resolve(options: LoadOptions, checkpoint: Checkpoint, runtime: Runtime, seed
     attention, backend = _backend(options, model, preset, stored)
     model.use_attention(backend)
     stages, added = model.stages(), dict(_named("stage", options.stages))
-    for stage in added.values():
+    decoder = [make("stage", "decoder", {"file": options.decoder})] if options.decoder is not None else []
+    for stage in (*decoder, *added.values()):
         stages = stage.place(stages)
     check_wiring(stages)
     defaults = Defaults(model, _request_type(model, stages), stored.layers, options.preset, samplers, seeds)
+    if problems := [problem for stage in decoder for problem in stage.check(defaults.typical(), model)]:
+        raise CheckFailed(problems)
     cache = _cache(options, model, preset, stored)
     return Components(
         options,
@@ -112,7 +115,7 @@ def _named(kind: str, choices: Sequence[Any] | Mapping[str, Any]) -> Iterator[tu
 
 def _transforms(options: LoadOptions, runtime: Runtime) -> dict[str, Transform]:
     transforms = dict(_named("transform", options.transforms))
-    if options.quantize:
+    if options.quantiser:
         transforms[name_of("transform", options.quantize)] = make(
             "transform", options.quantize, options.quantize_options
         )

@@ -26,6 +26,7 @@ _DISPLACES = {
     "teacache": ("cache", "cache_options"),
     "cache": ("teacache",),
 }
+_FILES = ("prompts", "transformer", "transformer_2", "decoder", "preview_decoder")
 _VIDEOS = (".mp4", ".gif", ".png")
 
 
@@ -112,7 +113,7 @@ def _beside(folder: Path, key: str, value: Any) -> Any:
     text = FromConfig(value)
     text.folder = folder
     is_option = "." in name and not name.startswith(("model", "validators"))
-    return text.as_file() if is_option or name in ("prompts", "transformer", "transformer_2") else text
+    return text.as_file() if is_option or name in _FILES else text
 
 
 def _merge(values: dict[str, Any], path: Path) -> None:

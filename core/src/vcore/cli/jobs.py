@@ -191,7 +191,7 @@ def _run(values: Mapping[str, Any], options: RunOptions, ranks: int, world: Grou
     waiting, sp_size = [job for job in jobs if not job.finished], options.sp_size
     # Decided by the work alone and not by what is cached, so that a command always makes the same video.
     brief = sum(job.seconds_saved for job in jobs) < COMPILING_SECONDS
-    unfused = brief and pipe.runtime.device.type == "cuda" and values.get("kernels") in (None, "auto")
+    unfused = brief and pipe.runtime.device.type == "cuda" and values.get("kernels") in (None, "auto") and not pipe.fast
     # Each replica needs the whole model, so there are none if it would not fit a card.
     whole = ranks == 1 or sp_size or not pipe._engine.needs_shards(ranks)
     replicas = replicas_for(len(waiting), max(ranks // (sp_size or 1), 1)) if whole else 1
@@ -205,6 +205,8 @@ def _run(values: Mapping[str, Any], options: RunOptions, ranks: int, world: Grou
         pipe, _ = make_pipeline(values, RunOptions.model_fields, **fixed)
     if pipe.checkpoint.notice:
         say(pipe.checkpoint.notice)
+    if pipe.fast:
+        say(f"fast: {', '.join(f'{name}={value}' for name, value in pipe.fast.items())}")
     if options.dry_run:
         return _print_plan(pipe, jobs)
 
