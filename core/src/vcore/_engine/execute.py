@@ -18,7 +18,7 @@ from vcore.attention import Attention, Case, Geometry, Plan
 from vcore.errors import Cancelled, CheckFailed, Problem, VcoreError
 from vcore.latents import VIDEO
 from vcore.media.sound import Sound
-from vcore.sampling import latents_field
+from vcore.sampling import Noise, latents_field
 from vcore.stage import FRAMES, LATENTS, SOUND, Field, Frames, Progress, Stage, State, T
 
 Callback = Callable[[Progress], object]
@@ -207,7 +207,7 @@ class Execution:
 
     def _wire(self, stages: Sequence[Stage]) -> dict[Field[Any], Any]:
         values: dict[Field[Any], Any] = {}
-        for stage in stages:
+        for stage in [stage.started(self) if isinstance(stage, Noise) else stage for stage in stages]:
             with self._inside(stage):
                 self._check("check_input", stage, {key: values[key] for key in stage.needs if not key.streamed})
                 values |= {key: self._consumed(stage, key, values[key]) for key in stage.needs if key.streamed}
