@@ -21,10 +21,21 @@ from vcore.latents import VIDEO, ByStream, Latents
 from vcore.lora import parse_loras
 from vcore.model import Model
 from vcore.request import Request
-from vcore.stage import LATENTS
+from vcore.stage import LATENTS, Frames
 from vcore.video import Stream, Video
 
 __all__ = ["LoadOptions", "Pipeline", "RequestPlan", "load"]
+
+
+def _joined(stream: Stream) -> Frames:
+    """Each chunk is copied as it comes, while the device works on the next."""
+    done, frames = 0, None
+    for chunk in stream:
+        frames = np.empty((stream.settings["num_frames"], *chunk.shape[1:]), chunk.dtype) if frames is None else frames
+        room = frames[done : (done := done + len(chunk))]
+        room[:] = chunk[: len(room)]  # The stream reports a surplus at its end.
+    assert frames is not None
+    return frames
 
 
 class Pipeline:
@@ -147,7 +158,7 @@ class Pipeline:
         Without a seed, a random one is used and recorded. `callback` gets each `Progress`, and cancels with False.
         """
         run = self._engine.start(self.plan(self.request(prompt, **settings)), callback, keeps_latents=True)
-        frames = np.concatenate(list(stream := self._stream(run)))
+        frames = _joined(stream := self._stream(run))
         return Video(frames, torch.cat(run.chunks_decoded, 2), stream.settings, run.timings, stream.writes, run.outputs)
 
 
