@@ -73,7 +73,7 @@ class LoadOptions(Options):
     lora: Annotated[tuple[Lora, ...], pydantic.PlainValidator(parse_loras)] = ()
     transformer: _File = None
     transformer_2: _File = None
-    decoder: _File = None
+    decoder: Annotated[_File, BeforeValidator(lambda file: None if file == "none" else file)] = None
     max_memory: Annotated[int | None, BeforeValidator(lambda size: None if size is None else parse_size(size))] = None
     placement: Annotated[str, _among("auto", "resident", "turns", "streamed", "sharded")] = "auto"
     num_gpus: PositiveInt | None = None

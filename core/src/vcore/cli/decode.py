@@ -10,13 +10,14 @@ from vcore.commands import Flags
 from vcore.errors import VcoreError
 from vcore.files import user_path
 
-_SETTINGS = {"model", "model_options", "device", "dtype", "max_memory", "kernels", "stages", "fps"}
+_SETTINGS = {"model", "model_options", "device", "dtype", "max_memory", "kernels", "stages", "fps", "decoder"}
 
 
 def decode(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A .latents.safetensors file.")],
     output: Annotated[str | None, flag("-o", "--output", metavar="FILE", help="Beside FILE by default.")] = None,
     model: Annotated[str | None, flag("-m", "--model", help="By default the one that made the latents.")] = None,
+    decoder: Annotated[str | None, flag(metavar="FILE", help="A tiny decoder, such as taew2_1.pth; lossy.")] = None,
     device: Flags.Device = None,
     dtype: Flags.Dtype = None,
     max_memory: Flags.MaxMemory = None,
@@ -34,7 +35,8 @@ def decode(
 
     source = user_path(file)
     saved = read_latents(source)
-    values = gather((), {"model": model, "device": device, "dtype": dtype, "max_memory": max_memory}, assignments or ())
+    flags = {"model": model, "decoder": decoder, "device": device, "dtype": dtype, "max_memory": max_memory}
+    values = gather((), flags, assignments or ())
     if unused := values.keys() - _SETTINGS:
         raise VcoreError(f"{', '.join(sorted(unused))} cannot change latents that are finished")
     if "model" not in values:
@@ -44,6 +46,7 @@ def decode(
     installed = registry().claims("stage")
     stages = saved.settings.get("stages", {})
     values.setdefault("stages", {name: marked(stages.get(name, {}), 1) for name in saved.later if name in installed})
+    values.setdefault("decoder", marked(saved.settings.get("decoder")))
     values = find_files(values, source)
     pipe, settings = make_pipeline({"model": saved.source, **values})
     with showing_progress("load") as callback:

@@ -16,6 +16,7 @@ from vcore._engine.loading import COMPILING_SECONDS, seconds_saved
 from vcore._engine.plan import describe_output, output_names
 from vcore._engine.replicas import replicas_for
 from vcore.cli import naming
+from vcore.cli.preview import Preview
 from vcore.cli.progress import showing_progress
 from vcore.cli.prompts import Row
 from vcore.cli.ranks import on_ranks
@@ -36,6 +37,8 @@ class RunOptions(Options):
     format: Literal["mp4", "gif", "png"] | None = None
     overwrite: bool = False
     dry_run: bool = False
+    preview: str | None = None
+    preview_decoder: str | None = None
     num_gpus: pydantic.PositiveInt | None = None
     sp_size: pydantic.PositiveInt | None = None
     tp_size: int | None = None
@@ -161,10 +164,25 @@ def _say_split(memory: Mapping[str, Any], request: Request) -> None:
         say(f"ranks: {' x '.join(found)}{shards}")
 
 
-def _make(pipe: Pipeline, jobs: list[Job], timings: dict[str, float], replicas: int) -> None:
+def _preview(pipe: Pipeline, jobs: list[Job], values: Mapping[str, Any], options: RunOptions) -> Preview | None:
+    if options.preview is None:
+        if options.preview_decoder:
+            raise VcoreError("--preview-decoder goes with --preview FILE")
+        return None
+    if not (decoder := options.preview_decoder or pipe._engine.components.options.decoder):
+        raise VcoreError("--preview needs a tiny decoder, such as taew2_1.pth: give --preview-decoder or --decoder")
+    if (path := user_path(options.preview)).resolve() in (job.path.resolve() for job in jobs):
+        raise VcoreError(f"{path} cannot be both the video and its preview")
+    for request in (pipe.request(**job.settings) for job in jobs):
+        check_output(path, request.num_frames, request.fps, options.overwrite)
+    return None if parallel.rank() else Preview(path, decoder, values, pipe)
+
+
+def _make(pipe: Pipeline, jobs: list[Job], timings: dict[str, float], replicas: int, preview: Preview | None) -> None:
     """As many videos at a time as there are replicas."""
     started, lines = time.perf_counter(), []
     with _about("; ".join(job.where for job in jobs if job.where)), showing_progress("prompt") as callback:
+        callback = preview.after(callback, pipe.request(**jobs[0].settings).fps) if preview else callback
         for job, stream in zip(jobs, pipe.streams([job.settings for job in jobs], callback=callback), strict=True):
             started = time.perf_counter() - sum(stream.timings.values()) if replicas > 1 else started
             stream.save(job.path, overwrite=job.overwrite)
@@ -207,6 +225,7 @@ def _run(values: Mapping[str, Any], options: RunOptions, ranks: int, world: Grou
         say(pipe.checkpoint.notice)
     if pipe.fast:
         say(f"fast: {', '.join(f'{name}={value}' for name, value in pipe.fast.items())}")
+    preview = _preview(pipe, jobs, values, options)
     if options.dry_run:
         return _print_plan(pipe, jobs)
 
@@ -223,7 +242,7 @@ def _run(values: Mapping[str, Any], options: RunOptions, ranks: int, world: Grou
             pipe.load_weights(first, callback=callback)
     for at in range(0, len(waiting), replicas):
         timings = {} if at else {"load": time.perf_counter() - started}
-        _make(pipe, waiting[at : at + replicas], timings, replicas)
+        _make(pipe, waiting[at : at + replicas], timings, replicas, preview)
     return None
 
 

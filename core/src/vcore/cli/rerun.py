@@ -23,6 +23,7 @@ log = logging.getLogger("vcore")
 _NOT_SETTINGS = (
     *("vcore", "family", "device", "attention_kernel", "generated"),
     *("output", "overwrite", "prompts", "format", "validators", "num_gpus", "sp_size", "dry_run"),
+    *("preview", "preview_decoder"),
 )
 
 

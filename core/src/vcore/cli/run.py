@@ -65,6 +65,8 @@ def run(
         list[str] | None, flag("--set", metavar="NAME=VALUE", help="Any setting, such as model.vae_dtype=float32.")
     ] = None,
     config: Flags.Config = None,
+    preview: Annotated[str | None, flag(metavar="FILE", help="An .mp4 or .gif to rewrite as the steps go.")] = None,
+    preview_decoder: Annotated[str | None, flag(metavar="FILE", help="Its tiny decoder, if not --decoder.")] = None,
     format: Annotated[str | None, flag(help="mp4, gif or png, for files that vcore names.")] = None,
     overwrite: Annotated[bool | None, flag("--overwrite", help="Replace existing files.")] = None,
     dry_run: Annotated[bool | None, flag("--dry-run", help="Check everything and print the plan.")] = None,

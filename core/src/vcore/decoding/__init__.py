@@ -75,7 +75,7 @@ def _send_to_host(frames: Tensor) -> Callable[[], Frames]:
 
 
 class Decode(Stage):
-    """Runs the part `decoder`, one chunk ahead of its consumer so that the device never waits.
+    """Runs the part that `decoder_part` names, one chunk ahead of its consumer so that the device never waits.
 
     If memory runs out, it starts again with the other weights dropped, and then in ever smaller tiles.
     """
@@ -83,7 +83,8 @@ class Decode(Stage):
     name = "decode"
     needs = (LATENTS,)
     provides = (FRAMES,)
-    uses = ("decoder",)
+    uses: Sequence[str] = ("decoder",)
+    decoder_part = "decoder"
     overlaps = True
 
     def run(self, state: State, run: Run) -> None:
@@ -101,13 +102,13 @@ class Decode(Stage):
                     return
                 if index:  # Kept for a retry, and not on the device, where a long stream would pile up.
                     seen[index - 1] = seen[index - 1].cpu()
-                decoder = _decoder(run)
+                decoder = self._decoder(run)
                 share = [run.ranks.everyone] if getattr(decoder, "shareable", False) else []
                 yield decoder.decode(seen[index].to(run.runtime.device), cache, *share)
 
         def tiled(side: int) -> Iterator[Iterator[Tensor]]:
             latents = torch.cat([chunk.to(run.runtime.device) for chunk in seen], 2)
-            yield decode_in_tiles(lambda tile: _decoder(run).decode(tile, {}), latents, side)
+            yield decode_in_tiles(lambda tile: self._decoder(run).decode(tile, {}), latents, side)
 
         done, side = 0, None
         while True:
@@ -124,7 +125,7 @@ class Decode(Stage):
             if alone and run.make_room():
                 continue
             side = (side or max(seen[0].shape[-2:])) // 2
-            if not alone or side < LEAST_SIDE or not _tileable(run):
+            if not alone or side < LEAST_SIDE or not self._tileable(run):
                 failure = OutOfMemory("out of memory in the stage decode")
                 failure.latents = torch.cat([latents.cpu() for latents in seen], 2)
                 raise failure
@@ -145,16 +146,14 @@ class Decode(Stage):
             if waiting:
                 yield waiting()
 
+    def _decoder(self, run: Run) -> Decoder:
+        try:
+            return run.part(self.decoder_part)
+        except OutOfMemory as error:  # Not even its weights fit, and the latents deserve saving all the more.
+            raise MemoryError from error
 
-def _decoder(run: Run) -> Decoder:
-    try:
-        return run.part("decoder")
-    except OutOfMemory as error:  # Not even its weights fit, and the latents deserve saving all the more.
-        raise MemoryError from error
-
-
-def _tileable(run: Run) -> bool:
-    try:
-        return getattr(_decoder(run), "tileable", False)
-    except MemoryError:
-        return False
+    def _tileable(self, run: Run) -> bool:
+        try:
+            return getattr(self._decoder(run), "tileable", False)
+        except MemoryError:
+            return False

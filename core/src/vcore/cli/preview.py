@@ -1,0 +1,40 @@
+"""`vcore run --preview`: the estimate of the finished video, written again and again while it is denoised."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from vcore.errors import VcoreError
+from vcore.pipeline import Pipeline
+from vcore.stage import Progress
+
+log = logging.getLogger("vcore")
+
+# The sampler waits for a preview, so steps are skipped until it has worked this many times as long as the last took.
+_PATIENCE = 4
+
+
+class Preview:
+    def __init__(self, path: Path, decoder: str | Path, values: Mapping[str, Any], pipe: Pipeline) -> None:
+        """It decodes in a pipeline of its own, which loads nothing but the tiny decoder."""
+        shared = {name: values.get(name) for name in ("model", "revision")}
+        self._pipe = Pipeline(
+            **shared, device=pipe.runtime.device, dtype=pipe.runtime.dtype, decoder=decoder, num_gpus=1
+        )
+        self.path, self._due = path, 0.0
+
+    def after(self, callback: Callable[[Progress], None], fps: float) -> Callable[[Progress], None]:
+        def both(progress: Progress) -> None:
+            callback(progress)
+            if progress.latents is not None and time.monotonic() >= self._due:
+                self._pipe.runtime.synchronize()  # The step's own time is not the preview's.
+                started = time.monotonic()
+                try:
+                    self._pipe.decode(progress.latents, fps=fps).save(self.path, overwrite=True)
+                except VcoreError as error:  # The video matters more.
+                    log.warning(f"no preview: {error}")
+                self._due = time.monotonic() + _PATIENCE * (time.monotonic() - started)
+
+        return both

@@ -1,0 +1,10 @@
+"""Tiny decoders, which `--decoder FILE` and previews run in place of a model's own."""
+
+from vcore.plugins import Component, hookimpl
+
+VCORE_API = 1
+
+
+@hookimpl
+def vcore_stages() -> list[Component]:
+    return [Component("decoder", "vcore_enhance.taehv.stage:TinyDecode", "TAEHV, for --decoder FILE and previews")]

@@ -1,0 +1,1 @@
+"""Tiny decoders in the format of Ollin Boer Bohan's TAEHV."""
