@@ -63,7 +63,7 @@ def _quantiser(exact: Components) -> Mapping[str, Any]:
 
 def fast_options(exact: Components) -> tuple[LoadOptions, dict[str, Any]]:
     """The user's options over the fast ones, and what those turned on, under the names that `--set` takes."""
-    changes, turned_on = {}, {}
+    changes, turned_on = dict[str, Any](), dict[str, Any]()
     for name, offer in {**_attention(exact), **_quantiser(exact), **_model(exact)}.items():
         if isinstance(offer, str):
             changes[name] = turned_on[name] = offer

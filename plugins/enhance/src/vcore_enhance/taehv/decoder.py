@@ -31,6 +31,13 @@ def _copy(target: Tensor, source: Tensor) -> None:
     target.copy_(source)
 
 
+def _fold(grow: Tensor, narrow: Tensor) -> Tensor:
+    """The kernel of an `Upsample`, whose outputs run over new frames, parities of row and column, and channels."""
+    taps, grow = narrow.new_tensor(_TAPS), grow.flatten(1).unflatten(0, (-1, narrow.shape[1]))
+    narrow = torch.einsum("ayr,bxc,omrc->abomyx", taps, taps, narrow)
+    return torch.einsum("abomyx,gmi->gaboiyx", narrow, grow).flatten(0, 3)
+
+
 class Convolution(nn.Module):
     """With padding 1, and its residual and ReLU in the same kernel."""
 
@@ -63,7 +70,7 @@ class MemoryBlock(nn.Module):
         super().__init__()
         self.conv = nn.ModuleList(Convolution(inputs, width) for inputs in (2 * width, width, width))
 
-    def forward(self, x: Tensor, cache: dict[Any, Any], key: tuple[int, int]) -> Tensor:
+    def forward(self, x: Tensor, cache: dict[Any, Any], key: int) -> Tensor:
         both = x.new_empty(*x.shape[:-1], 2 * x.shape[-1])
         now, before = both.chunk(2, -1)
         _copy(now, x)
@@ -83,11 +90,6 @@ class Upsample(nn.Module):
     def __init__(self, inputs: int, outputs: int, growth: int, relu: bool) -> None:
         super().__init__()
         self.conv, self.growth = Convolution(inputs, 4 * growth * outputs, 2, relu), growth
-
-    def fold(self, grow: Tensor, narrow: Tensor) -> Tensor:
-        taps, grow = narrow.new_tensor(_TAPS), grow.flatten(1).unflatten(0, (self.growth, -1))
-        narrow = torch.einsum("ayr,bxc,omrc->abomyx", taps, taps, narrow)
-        return torch.einsum("abomyx,gmi->gaboiyx", narrow, grow).flatten(0, 3)
 
     def forward(self, x: Tensor) -> Tensor:
         (frames, height, width, _), y = x.shape, self.conv(x).unflatten(-1, (self.growth, 2, 2, -1))
@@ -110,7 +112,7 @@ class TinyDecoder(nn.Module):
         super().__init__()
         self.layout, widths, outputs = layout, layout.widths, 3 * layout.patch**2
         self.first = Convolution(layout.channels, widths[0])
-        self.blocks = nn.ModuleList(nn.ModuleList(MemoryBlock(width) for _ in range(BLOCKS)) for width in widths[:-1])
+        self.blocks = nn.ModuleList(MemoryBlock(width) for width in widths[:-1] for _ in range(BLOCKS))
         self.upsamples = nn.ModuleList(
             Upsample(widths[level], widths[level + 1], growth, relu=level == len(LEVELS) - 1)
             for level, growth in enumerate(layout.growth)
@@ -124,29 +126,30 @@ class TinyDecoder(nn.Module):
             return tensors[f"decoder.{name}"].float()
 
         names = {"first": f"{FIRST}"} | {
-            f"blocks.{level}.{block}.conv.{conv}": f"{start + block}.conv.{2 * conv}"
+            f"blocks.{BLOCKS * level + block}.conv.{conv}": f"{start + block}.conv.{2 * conv}"
             for level, start in enumerate(LEVELS)
             for block in range(BLOCKS)
             for conv in range(3)
         }
         state = {f"{ours}.{x}": stored(f"{theirs}.{x}") for ours, theirs in names.items() for x in ("weight", "bias")}
-        for level, (start, upsample) in enumerate(zip(LEVELS, self.upsamples, strict=True)):
-            weight = upsample.fold(stored(f"{start + GROW}.conv.weight"), stored(f"{start + NARROW}.weight"))
+        for level, start in enumerate(LEVELS):
+            weight = _fold(stored(f"{start + GROW}.conv.weight"), stored(f"{start + NARROW}.weight"))
             state[f"upsamples.{level}.conv.weight"] = weight
             state[f"upsamples.{level}.conv.bias"] = torch.zeros(len(weight))
         # The file's pixels run from 0 to 1, and a decoder's from -1 to 1.
         weight, bias = 2 * stored(f"{LAST}.weight"), 2 * stored(f"{LAST}.bias") - 1
         spare = len(self.last.bias) - len(bias)
         state |= {"last.weight": F.pad(weight, (0,) * 7 + (spare,)), "last.bias": F.pad(bias, (0, spare))}
+        state = {name: x.to(memory_format=torch.channels_last) if x.ndim == 4 else x for name, x in state.items()}
         self.load_state_dict(state, assign=True)
-        return self.requires_grad_(False).to(device, dtype, memory_format=torch.channels_last).eval()
+        return self.requires_grad_(False).to(device, dtype).eval()
 
     def forward(self, latents: Tensor, cache: dict[Any, Any]) -> Tensor:
         """Latents [channels, frames, h, w] to `time_stride` times as many frames of [height, width, 3]."""
         x = self.first((3 * torch.tanh(latents.movedim(0, -1) / 3)).to(self.first.weight.dtype).contiguous())
-        for level, (blocks, upsample) in enumerate(zip(self.blocks, self.upsamples, strict=True)):
-            for number, block in enumerate(blocks):
-                x = block(x, cache, (level, number))
+        for level, upsample in enumerate(self.upsamples):
+            for number in range(BLOCKS * level, BLOCKS * (level + 1)):
+                x = self.blocks[number](x, cache, number)
             x = upsample(x)
         (frames, height, width, _), patch = x.shape, self.layout.patch
         pixels = self.last(x)[..., : 3 * patch**2].unflatten(-1, (3, patch, patch))
