@@ -107,7 +107,7 @@ def test_experts_gates_and_mistakes(tiny, cli, tmp_path):
     assert "no transformer_2" in run(stored, "--transformer-2")[2]
     assert "head.head.bias is [3], not [16]" in run(stored | {"head.head.bias": torch.ones(3)})[2]
     assert "surplus tensors: img_emb.emb_pos" in run(stored | {"img_emb.emb_pos": torch.ones(1)})[2]
-    assert "Scales by row" in run(stored | {"head.head.weight_scale": torch.ones(16)})[2]
+    assert "surplus tensors: head.head.weight_scale" in run(stored | {"head.head.weight_scale": torch.ones(16)})[2]
     assert "head.head.weight is I8" in run(stored | {"head.head.weight": torch.ones(16, 48, dtype=torch.int8)})[2]
     torch.save(stored, file)
     assert "pickled" in cli("run", "a ball", "-m", tiny(), "--transformer", file)[2]

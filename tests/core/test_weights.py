@@ -88,11 +88,11 @@ def test_every_misfit_tensor_is_named(checkpoint):
     tensors = load_file(shard)
     missing, misshapen, quantised = sorted(tensors)[:3]
     del tensors[missing]
-    tensors |= {misshapen: torch.ones(7), quantised: tensors[quantised].to(torch.float8_e4m3fn), "extra": torch.ones(1)}
+    tensors |= {misshapen: torch.ones(7), quantised: tensors[quantised].to(torch.int8), "extra": torch.ones(1)}
     save_file(tensors, shard)
     with pytest.raises(vcore.VcoreError) as failure:
         vcore.load(checkpoint)
-    for line in (f"missing tensors: {missing}", "surplus tensors: extra", f"{misshapen} is [7]", f"{quantised} is F8"):
+    for line in (f"missing tensors: {missing}", "surplus tensors: extra", f"{misshapen} is [7]", f"{quantised} is I8"):
         assert line in str(failure.value)
 
 

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from vcore.checkpoint import Checkpoint
+from vcore.checkpoint import Checkpoint, read_weights
 from vcore.errors import VcoreError, listing
 from vcore.files import LFS_ADVICE, LFS_POINTER, user_path
 from vcore.namemap import NameMap, Piece
 from vcore.runtime import Runtime
-from vcore.tensorfile import StoredTensor, read_header
+from vcore.tensorfile import StoredTensor
 from vcore.weights import check_tensors, load_weights
 
 __all__ = ["DiT", "Files", "Part", "Weights"]
@@ -51,7 +51,8 @@ class Weights(Part):
     `finish` runs once on the loaded module. `other_names` holds further ways in which files and LoRAs name the
     tensors, such as the publisher's ("original") and ComfyUI's ("comfyui"). `blocks` are the repeated blocks of a
     module that is not a DiT, in the order in which they run, so that they can be streamed. `file` holds the
-    weights of a part that is not the checkpoint's, such as a stage's own; `folder` then only names it.
+    weights of a part that is not the checkpoint's, such as a stage's own; `folder` then only names it. Quantisers
+    also take the blocks of a part that `encodes_text`.
     """
 
     folder: str
@@ -63,6 +64,7 @@ class Weights(Part):
     other_names: Mapping[str, NameMap] = field(default_factory=dict)
     blocks: Sequence[nn.Module] = ()
     file: Path | None = None
+    encodes_text: bool = field(default=False, kw_only=True)
     # Parameters that the files lack and a LoRA supplies.
     _absent: Collection[str] = field(default=(), init=False, repr=False)
 
@@ -71,7 +73,7 @@ class Weights(Part):
 
     def stored(self, checkpoint: Checkpoint) -> Mapping[str, StoredTensor]:
         """Where the tensors lie. Override this and `files` for a file with an unusual name."""
-        return read_header(user_path(self.file)) if self.file else checkpoint.tensors(self.folder)
+        return read_weights([user_path(self.file)]) if self.file else checkpoint.tensors(self.folder)
 
     def naming(self, stored: Collection[str]) -> NameMap:
         """The name map that explains most of a file's tensors."""
@@ -82,7 +84,7 @@ class Weights(Part):
         """How the module's parameters lie in the files, after checking that they do."""
         stored, where = self.stored(checkpoint), self.file or checkpoint.folder / self.folder
         file = checkpoint.single_files.get(self.folder)
-        names = self.naming(stored) if file else self.names
+        names = self.naming(stored) if file or any(x.packing for x in stored.values()) else self.names
         source = f"{file}, for {where}," if file else str(where)
         return check_tensors(self.module, names, stored, source, self._absent), stored
 

@@ -72,6 +72,10 @@ class Hooks:
         """Subclasses of `vcore.transform.Transform`, such as quantisers."""
 
     @_hookspec
+    def vcore_weight_formats(self) -> Iterable[Component] | None:
+        """Functions from a part's files to its `vcore.tensorfile.StoredTensor`s by name, or None for other formats."""
+
+    @_hookspec
     def vcore_validators(self) -> Iterable[Component] | None:
         """Subclasses of `vcore.validator.Validator`. They run unless switched off."""
 

@@ -1,9 +1,10 @@
 """The transform interface: what changes a DiT's blocks as they load, such as merging, quantising or sharding."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from vcore.checkpoint import Checkpoint
 from vcore.options import Configurable
@@ -11,7 +12,23 @@ from vcore.parts import DiT, Weights
 from vcore.runtime import Runtime
 from vcore.weights import load_weights, tensors_of
 
-__all__ = ["Transform", "load_transformed"]
+__all__ = ["Change", "Transform", "load_transformed"]
+
+
+@dataclass(frozen=True)
+class Change:
+    """A LoRA adds `scale * up @ down` to the parameter `name` from `row` on, or without `down`, `scale * up`.
+
+    The parameter counts as a matrix: its first dimension by all others. A change that `replaces` also subtracts
+    `scale` times the base's rows, so that at a scale of 1 they become `up`.
+    """
+
+    name: str
+    row: int
+    up: Tensor
+    down: Tensor | None
+    scale: float
+    replaces: bool = False
 
 
 class Transform(Configurable):
@@ -21,6 +38,10 @@ class Transform(Configurable):
     """Whether the blocks that it leaves can be sharded over ranks."""
     in_float32: Collection[str] = ()
     """Parameters that it wants to meet in float32, and will cast itself."""
+    reads: Collection[str] = ()
+    """Parameters that it loads itself, LoRAs included. They reach it on the meta device."""
+    takes_packed = False
+    """Whether it can meet the layers of a quantised file still packed. If not, they are widened first."""
 
     def unsupported(self, runtime: Runtime) -> str | None:
         """Why it cannot run, or None if it can."""
@@ -38,6 +59,10 @@ class Transform(Configurable):
 
     def finish(self, dit: nn.Module) -> None:
         """Called once all blocks, and the tensors outside them, have loaded."""
+
+    def for_text_encoder(self) -> "Transform | None":
+        """What it does to the blocks of text encoders, if anything."""
+        return None
 
 
 def load_transformed(
@@ -72,7 +97,7 @@ def load_transformed(
         if prefix in ready:
             module.set_submodule(prefix, ready[prefix])
             continue
-        read(members[prefix])
+        read(members[prefix].difference(*(transform.reads for transform in transforms)))
         for transform in transforms:
             transform.apply(block, prefix)
     read(outside)

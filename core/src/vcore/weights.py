@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from vcore.errors import VcoreError, listing
 from vcore.files import atomic_write
 from vcore.namemap import NameMap, Piece
-from vcore.tensorfile import EIGHT_BITS, FLOATS, NUMBERS, StoredTensor
+from vcore.tensorfile import FLOATS, NUMBERS, StoredTensor
 
 __all__ = ["check_tensors", "load_weights", "read_tensor", "tensors_of", "write_tensors"]
 
@@ -65,7 +65,7 @@ def write_tensors(
 def _loadable(tensor: StoredTensor, ours: Tensor) -> bool:
     if not ours.is_floating_point():
         return tensor.dtype in NUMBERS
-    return tensor.dtype in FLOATS or (tensor.dtype in EIGHT_BITS and tensor.scale is not None)
+    return tensor.dtype in FLOATS or tensor.packing is not None
 
 
 def tensors_of(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
@@ -96,7 +96,7 @@ def check_tensors(
             for name in present
             if stored[name].shape != wanted[name]
         ],
-        "quantised tensors, which cannot be loaded": [
+        "quantised tensors, which no installed plugin reads": [
             f"{name} is {stored[name].dtype}" for name in present if not _loadable(stored[name], ours[owners[name]])
         ],
     }
@@ -132,13 +132,19 @@ def load_weights(
         if not hasattr(local, "buffer"):
             local.buffer = torch.empty(_BUFFER_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
         # Converting after the transfer leaves the casts to the device.
-        data = _read_into(local.buffer[: len(target) * NUMBERS[source.dtype][1]], source, offset).to(device)
-        target.copy_(data if source.scale is None else data.float().mul_(source.scale))
+        target.copy_(_read_into(local.buffer[: len(target) * NUMBERS[source.dtype][1]], source, offset).to(device))
 
-    spans = [span for piece in pieces for span in _spans(piece, stored[piece.stored], values[piece.ours])]
+    def unpack(piece: Piece) -> None:
+        if packing := stored[piece.stored].packing:
+            rows = values[piece.ours].view(-1, math.prod(piece.stored_shape[1:]))
+            packing.unpack(piece.stored_row, rows[piece.our_row : piece.our_row + piece.rows])
+
+    plain = [piece for piece in pieces if not stored[piece.stored].packing]
+    spans = [span for piece in plain for span in _spans(piece, stored[piece.stored], values[piece.ours])]
     spans.sort(key=lambda span: (span[0].path, span[1]))
     with ThreadPoolExecutor(min(_READERS, os.cpu_count() or 1)) as pool:
         list(pool.map(lambda span: read(*span), spans))
+        list(pool.map(unpack, pieces))
 
     loaded = {id(meta[name]): value for name, value in values.items()}
     loaded |= {id(x): nn.Parameter(loaded[id(x)], False) for x in meta.values() if isinstance(x, nn.Parameter)}

@@ -18,12 +18,11 @@ from vcore.attention import AttentionBackend, Geometry, SelfAttention
 from vcore.checkpoint import Checkpoint
 from vcore.errors import VcoreError
 from vcore.layers import warm_ups
-from vcore.lora._changes import Change
 from vcore.parts import DiT, Part, Weights
 from vcore.request import Request
 from vcore.runtime import Runtime, triton_obstacle
 from vcore.stage import unwrapped
-from vcore.transform import Transform
+from vcore.transform import Change, Transform
 from vcore.weights import tensors_of
 
 log = logging.getLogger("vcore")
@@ -90,9 +89,10 @@ def drop_absent_weights(
 def footprint(part: Weights, runtime: Runtime, transforms: Collection[Transform]) -> Footprint:
     blocks, is_dit = part.named_blocks(), isinstance(part.module, DiT)
     sizes = {name: x.numel() * part.dtype_of(name, runtime).itemsize for name, x in tensors_of(part.module).items()}
-    for transform, (prefix, block) in itertools.product(transforms if is_dit else (), blocks.items()):
+    for transform, (prefix, block) in itertools.product(transforms, blocks.items()):
         sizes |= {f"{prefix}.{name}": size for name, size in transform.sizes(block).items()}
-    each = tuple(sum(sizes.get(name, 0) for name, _ in block.named_parameters(at)) for at, block in blocks.items())
+    streamed = sizes.keys() - dict(part.module.named_buffers()).keys()
+    each = tuple(sum(sizes[name] for name in streamed if name.startswith(f"{prefix}.")) for prefix in blocks)
     return Footprint(sum(sizes.values()), each, is_dit)
 
 

@@ -50,6 +50,12 @@ def room(device: torch.device, cap: int | None, held: int) -> float:
     return min(allowed, usable - allocated + held - _STILL_TO_LOAD)
 
 
+def capacity(device: torch.device, cap: int | None) -> float:
+    """The most that a pipeline could have. On a GPU it ignores what is free, so that each run decides alike."""
+    whole = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host_room()
+    return min(whole, cap or math.inf)
+
+
 def _counter(file: Path, name: str) -> int:
     return sum(map(int, re.findall(rf"(?m)^{name}:? +([0-9]+)", file.read_text())))
 

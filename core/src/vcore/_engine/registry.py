@@ -21,6 +21,7 @@ KINDS = {
     "guidance": "vcore_guidance",
     "step cache": "vcore_step_caches",
     "transform": "vcore_transforms",
+    "weight format": "vcore_weight_formats",
     "validator": "vcore_validators",
     "training method": "vcore_training_methods",
     "checkpoint": "vcore_checkpoints",

@@ -5,9 +5,10 @@ change, is read from them again, so nothing is ever computed backwards.
 """
 
 import gc
+import itertools
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,13 +23,13 @@ from vcore._engine.resolve import Components
 from vcore.errors import VcoreError
 from vcore.layers import fuse
 from vcore.lora import Lora
-from vcore.lora._changes import Change, Merge, Target
+from vcore.lora._changes import Merge, Target
 from vcore.lora._matching import match
 from vcore.parallel.dims import ParallelDims
 from vcore.parallel.sharding import Shard
 from vcore.parts import Part, Weights
 from vcore.stage import check_wiring
-from vcore.transform import Transform, load_transformed
+from vcore.transform import Change, Transform, load_transformed
 
 log = logging.getLogger("vcore")
 
@@ -61,9 +62,14 @@ class Store:
         self.names = tuple(self._fresh)
         self.fused = loading.wants_fusing(self._kernels, self._fresh, self._runtime)
         self.shards = 0
-        self.footprints = self._measure(self._fresh)
         self.targets = {name: Target.of(part) for name, part in loading.dits(self._fresh).items()}
         self.changes: Mapping[str, Sequence[Change]] = {}
+        # Quantised files are widened once if all weights then take half of the device, and else for each product.
+        self._has_room, self._rewritten = True, set[str]()
+        wide = sum(part.total for part in self._measure(self._fresh).values())
+        room = memory.capacity(self._runtime.device, components.options.max_memory)
+        self._has_room = components.options.placement not in ("turns", "streamed") and 2 * wide <= room
+        self.footprints = self._measure(self._fresh)
         self.limit: int | None = None
         self._mesh: Callable[[], Any] | None = None
         self._loaded: dict[str, Loaded] = {}
@@ -91,7 +97,9 @@ class Store:
 
     def _measure(self, parts: Mapping[str, Part]) -> dict[str, Footprint]:
         sizes = {
-            n: loading.footprint(p, self._runtime, self._transforms) for n, p in parts.items() if isinstance(p, Weights)
+            name: loading.footprint(part, self._runtime, [*self._keeping(name, part), *self._users(name, part)])
+            for name, part in parts.items()
+            if isinstance(part, Weights)
         }
         return {
             name: size.sharded(self.shards) if self.shards and size.is_dit else size for name, size in sizes.items()
@@ -102,17 +110,36 @@ class Store:
         self.shards, self._mesh = ranks.sp_size, ranks.shard_mesh
         self.footprints |= self._measure(self._fresh)
 
+    def _users(self, name: str, part: Weights) -> list[Transform]:
+        """The user's transforms, as they apply to a part."""
+        if name in self.targets:
+            return list(self._transforms)
+        return [own for x in self._transforms if part.encodes_text and (own := x.for_text_encoder())]
+
+    def _keeping(self, name: str, part: Weights) -> list[Transform]:
+        """What loads a quantised file's blocks as they are. A quantiser gets them so, to spare a second rounding."""
+        users, stored = self._users(name, part), {}
+        wanted = all(x.takes_packed for x in users) if users else not self._has_room
+        if wanted and not self.shards and part.named_blocks() and type(part).load is Weights.load:
+            with suppress(VcoreError):  # The files may not have been fetched yet, and their check comes later.
+                stored = dict(part.stored(self._checkpoint))
+        packings = (x.packing for x in stored.values() if x.packing and not (part.finish and name in self.targets))
+        found = (packing.keep(part, stored, self.changes.get(name, ()), self._runtime) for packing in packings)
+        if (keeping := list(itertools.islice(filter(None, found), 1))) or users:
+            self._rewritten.add(name)
+        return keeping
+
     def _transforms_of(self, name: str, part: Weights) -> list[Transform]:
-        if name not in self.targets:
-            return []
-        merging = [Merge(changes, part, self._runtime)] if (changes := self.changes.get(name)) else []
-        first = next(iter(part.named_blocks().values()))
-        sharding = [Shard(self._mesh(), self._runtime.dtype, first)] if self._mesh else []
-        return [*merging, *self._transforms, *sharding]
+        keeping, sharding = self._keeping(name, part), []
+        changes = [x for x in self.changes.get(name, ()) if not any(x.name in keeper.reads for keeper in keeping)]
+        merging = [Merge(changes, part, self._runtime)] if changes else []
+        if self._mesh and name in self.targets:
+            sharding = [Shard(self._mesh(), self._runtime.dtype, next(iter(part.named_blocks().values())))]
+        return [*merging, *keeping, *self._users(name, part), *sharding]
 
     def rewrites(self, name: str) -> bool:
-        """Whether a DiT's weights are merged or transformed as they load."""
-        return bool(self.changes.get(name)) or (bool(self._transforms) and name in self.targets)
+        """Whether a part's weights are merged, transformed or widened."""
+        return bool(self.changes.get(name)) or name in self._rewritten
 
     @property
     def lent(self) -> frozenset[str]:
@@ -129,6 +156,7 @@ class Store:
         unfetched = self._unloaded([name for name in names if name not in self._fetched])
         self._checkpoint.fetch([pattern for part in unfetched.values() for pattern in part.files(self._checkpoint)])
         self._fetched |= unfetched.keys()
+        self.footprints |= self._measure(unfetched) if self._checkpoint.hub_id else {}  # They may prove to be packed.
         for name, part in self._unloaded(names).items():
             if isinstance(part, kind):
                 part.check(self._checkpoint)
@@ -273,5 +301,5 @@ class Store:
         self.changes = changes if affected else self.changes
         self._fresh = {name: part for name, part in self._fresh.items() if name not in rebuilt}
         self._started.difference_update(rebuilt)
-        self.footprints |= self._measure(self._unloaded(rebuilt))
+        self.footprints |= self._measure(self._unloaded([n for n in affected if n in (*rebuilt, *self._rewritten)]))
         return tuple(matched.lora for matched in matches)

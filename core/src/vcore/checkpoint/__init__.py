@@ -12,11 +12,11 @@ from typing import Any, Self
 
 from vcore._engine.registry import hints, registry
 from vcore.checkpoint import _hub
-from vcore.checkpoint._single_file import read_single_file
+from vcore.checkpoint._single_file import dit_tensors
 from vcore.digests import file_digests
 from vcore.errors import VcoreError, listing, suggest
 from vcore.files import read_json, user_path
-from vcore.tensorfile import StoredTensor, read_header
+from vcore.tensorfile import FLOATS, StoredTensor, read_headers
 
 __all__ = ["Checkpoint"]
 
@@ -24,8 +24,20 @@ __all__ = ["Checkpoint"]
 _INDEXES = ("model_index.json", "modular_model_index.json")
 _CONFIGS = (*_INDEXES, "vcore.json", "*/config.json", "*/*_config.json", "*/*.safetensors.index.json")
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(@(?P<revision>\w[\w./-]*))?")
-_PART_SUFFIXES = (".safetensors", ".bin", ".json", ".model", ".txt")
+_PART_SUFFIXES = (".safetensors", ".gguf", ".bin", ".json", ".model", ".txt")
 _WEIGHTS = ("diffusion_pytorch_model.safetensors", "model.safetensors")
+
+
+def read_weights(files: Sequence[Path]) -> dict[str, StoredTensor]:
+    """A part's tensors. Plugins are asked about all but safetensors files of plain floats."""
+    with suppress(VcoreError):
+        plain = read_headers(files)
+        if all(tensor.dtype in FLOATS for tensor in plain.values()):
+            return plain
+    for name in registry().claims("weight format"):
+        if (tensors := registry().load("weight format", name)(files)) is not None:
+            return tensors
+    return read_headers(files)
 
 
 @dataclass(frozen=True)
@@ -76,7 +88,7 @@ class Checkpoint:
         """The same checkpoint, with one file for the weights of each of some folders."""
         paths = {folder: user_path(file).absolute() for folder, file in files.items()}
         for path in paths.values():
-            read_header(path)
+            read_weights([path])
         return replace(self, single_files=paths)
 
     @property
@@ -168,19 +180,15 @@ class Checkpoint:
     def tensors(self, part: str) -> dict[str, StoredTensor]:
         """Every tensor of a part whose files have been fetched."""
         if part in self.single_files:
-            return read_single_file(self.single_files[part])
+            return dit_tensors(read_weights([self.single_files[part]]))
         shards = [f"{part}/{name}" for name in sorted(set(self._weight_map(part).values()))]
         single = [f"{part}/{name}" for name in _WEIGHTS if self.has(f"{part}/{name}")][:1]
         # Some trainers export one file and leave the base model's index beside it.
         files = shards if any(map(self.has, shards)) else single or shards
+        if not files and len(others := list((self.folder / part).glob("*.gguf"))) == 1:
+            return read_weights(others)
         if not files:
             pickles = [p.name for p in (self.folder / part).glob("*") if p.suffix in (".bin", ".pt", ".pth", ".ckpt")]
             why = f". vcore does not open pickled weights ({listing(pickles)}); convert them" if pickles else ""
             raise VcoreError(f"{self.folder / part} has no {' or '.join(_WEIGHTS)}{why}")
-        tensors: dict[str, StoredTensor] = {}
-        for file in files:
-            header = read_header(self.folder / file)
-            if twice := tensors.keys() & header.keys():
-                raise VcoreError(f"{self.folder / file} repeats tensors of another shard: {listing(sorted(twice))}")
-            tensors |= header
-        return tensors
+        return read_weights([self.folder / file for file in files])

@@ -48,17 +48,9 @@ class AddNorm(Fusable):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.width, self.eps = width, eps
-        self.feeds_fp8 = False
-        """Whether the kernel also writes the norm in FP8, for `fp8_of`. Set it before warming up."""
-
-    @staticmethod
-    def fp8_of(x: Tensor) -> tuple[Tensor, Tensor] | None:
-        """The E4M3 rows and their float32 scales that a norm's result carries, unless it has changed since."""
-        version, quantised = vars(x).get("fp8", (None, None))
-        return quantised if quantised and version == x._version else None
 
     def extra_repr(self) -> str:
-        return f"{self.width}, feeds_fp8={self.feeds_fp8}"
+        return str(self.width)
 
     def forward(
         self,
@@ -78,7 +70,7 @@ class AddNorm(Fusable):
         if self.on_kernel:
             from vcore.layers import _triton
 
-            return _triton.add_norm(x, update, gate, scale, shift, rows, dtype, self.eps, self.feeds_fp8)
+            return _triton.add_norm(x, update, gate, scale, shift, rows, dtype, self.eps)
 
         def per_token(table: Tensor) -> Tensor:
             return table if rows is None or table.shape[1] == 1 else table.index_select(1, rows)
@@ -94,7 +86,7 @@ class AddNorm(Fusable):
         from vcore.layers import _triton
 
         x = torch.zeros(1, 2, self.width, device=device)
-        _triton.add_norm(x, x.to(dtype), None, None, None, None, dtype, self.eps, self.feeds_fp8)
+        _triton.add_norm(x, x.to(dtype), None, None, None, None, dtype, self.eps)
 
 
 def _rotate(x: Tensor, rope: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 @triton.jit(do_not_specialize=["tokens", "has_update", "has_gate", "has_norm", "has_rows"])
 def _add_norm(
-    x_ptr, update_ptr, gate_ptr, scale_ptr, shift_ptr, rows_ptr, sum_ptr, out_ptr, fp8_ptr, fp8_scale_ptr,
+    x_ptr, update_ptr, gate_ptr, scale_ptr, shift_ptr, rows_ptr, sum_ptr, out_ptr,
     gate_batch, gate_row, scale_batch, scale_row, shift_batch, shift_row,
     tokens, eps, has_update, has_gate, has_norm, has_rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -34,12 +34,7 @@ def _add_norm(
         normed = centred * tl.rsqrt(tl.sum(centred * centred) / WIDTH + eps)
         scale = tl.load(scale_ptr + batch * scale_batch + row * scale_row + column, inside)
         shift = tl.load(shift_ptr + batch * shift_batch + row * shift_row + column, inside)
-        out = tl.where(inside, normed * scale + shift, 0.0)
-        tl.store(out_ptr + at, out, inside)
-        if fp8_ptr is not None:
-            fp8_scale = tl.maximum(tl.max(tl.abs(out)), 1e-12) / 448
-            tl.store(fp8_scale_ptr + batch * tokens + token, fp8_scale)
-            tl.store(fp8_ptr + at, (out * (1 / fp8_scale)).to(tl.float8e4nv), inside)
+        tl.store(out_ptr + at, normed * scale + shift, inside)
 
 
 def _warps(block: int) -> int:
@@ -55,7 +50,6 @@ def add_norm(
     rows: Tensor | None,
     dtype: torch.dtype,
     eps: float,
-    with_fp8: bool,
 ) -> tuple[Tensor, Tensor]:
     x = x.contiguous()
     batch, tokens, width = x.shape
@@ -65,17 +59,13 @@ def add_norm(
     absent = x.new_empty((1, 1, 1), dtype=torch.float32)
     tables = [absent if table is None else table for table in (gate, scale, shift)]
     strides = [table.stride(dim) if table.shape[dim] > 1 else 0 for table in tables for dim in (0, 1)]
-    block, quantised = triton.next_power_of_2(width), None
-    if with_fp8:
-        quantised = x.new_empty(batch * tokens, width, dtype=torch.float8_e4m3fn), absent.new_empty(batch * tokens, 1)
+    block = triton.next_power_of_2(width)
     _add_norm[tokens, batch](
         x, out if update is None else update.contiguous(), *tables, absent.view(torch.int32) if rows is None else rows,
-        total, out, *(quantised or (None, None)), *strides, tokens, eps,
+        total, out, *strides, tokens, eps,
         *(int(given is not None) for given in (update, gate, scale, rows)), width, block, num_warps=_warps(block),
         enable_fp_fusion=True,
     )  # fmt: skip
-    if quantised and scale is not None and not out.is_inference():
-        vars(out)["fp8"] = out._version, quantised
     return total, total if scale is None else out
 
 

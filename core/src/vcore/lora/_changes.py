@@ -10,23 +10,7 @@ from vcore.errors import VcoreError
 from vcore.namemap import NameMap, Piece
 from vcore.parts import Weights
 from vcore.runtime import Runtime
-from vcore.transform import Transform
-
-
-@dataclass(frozen=True)
-class Change:
-    """Adds `scale * up @ down` to the parameter `name` from `row` on, or without `down`, `scale * up`.
-
-    The parameter counts as a matrix: its first dimension by all others. A change that `replaces` also subtracts
-    `scale` times the base's rows, so that at a scale of 1 they become `up`.
-    """
-
-    name: str
-    row: int
-    up: Tensor
-    down: Tensor | None
-    scale: float
-    replaces: bool = False
+from vcore.transform import Change, Transform
 
 
 @dataclass(frozen=True)

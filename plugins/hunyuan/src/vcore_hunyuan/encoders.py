@@ -78,8 +78,9 @@ def llama(checkpoint: Checkpoint, runtime: Runtime, width: int) -> Part:
     names = NameMap(unused=[*skipped, "norm.weight", "lm_head.weight", "*rotary_emb.inv_freq"])
     # The published weights are float16, of which bfloat16 would lose three bits.
     dtype = torch.float32 if runtime.dtype == torch.float32 else torch.float16
+    blocks = list(module.layers)
     return _Prefixed(
-        "text_encoder", module, names, dtype, finish=make_frequencies, blocks=list(module.layers), prefix="model."
+        "text_encoder", module, names, dtype, finish=make_frequencies, blocks=blocks, encodes_text=True, prefix="model."
     )
 
 

@@ -1,9 +1,47 @@
-"""Quantises activations to FP8, with a scale for each token."""
+"""Quantises activations to FP8 or INT8 with a scale for each token: as they are, or after a GELU or a norm.
+
+A program takes one row, in two parts whose lengths are powers of two. One part would leave up to half the lanes idle.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from vcore_quant.scaled import E4M3, Quantised
+
+
+@triton.jit
+def _rotated(x, LEVELS: tl.constexpr, SIZE: tl.constexpr):
+    """The 4 x 4 Hadamard matrix gives half the sum less the opposite value.
+
+    Taking a value's own place instead spares the exchange, and leaves each group in reverse order.
+    """
+    for level in tl.static_range(LEVELS):
+        fours = tl.reshape(x, (SIZE // 4 ** (level + 1), 4, 4**level))
+        x = tl.reshape(0.5 * tl.sum(fours, 1, keep_dims=True) - fours, (SIZE,))
+    return x
+
+
+@triton.jit
+def _store_row(first, last, out_ptr, scale_ptr, LEVELS: tl.constexpr, WIDTH: tl.constexpr):
+    HEAD: tl.constexpr = first.shape[0]
+    TAIL: tl.constexpr = last.shape[0]
+    first, last = _rotated(first, LEVELS, HEAD), _rotated(last, LEVELS, TAIL)
+    largest = tl.maximum(tl.maximum(tl.max(tl.abs(first)), tl.max(tl.abs(last))), 1e-12)
+    if out_ptr.dtype.element_ty == tl.int8:
+        # Integers cannot carry a NaN, and the maximum skips it, so the scale must.
+        tl.store(scale_ptr, largest / 127 + 0 * (tl.sum(first) + tl.sum(last)))
+        # Adding 1.5 * 2^23 rounds to the nearest integer, and leaves it in the low bits.
+        head_codes = (first * (127 / largest) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+        tail_codes = (last * (127 / largest) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    else:
+        tl.store(scale_ptr, largest / 448)
+        head_codes = (first * (448 / largest)).to(tl.float8e4nv)
+        tail_codes = (last * (448 / largest)).to(tl.float8e4nv)
+    tail = HEAD + tl.arange(0, TAIL)
+    tl.store(out_ptr + tl.arange(0, HEAD), head_codes)
+    tl.store(out_ptr + tail, tail_codes, tail < WIDTH)
 
 
 @triton.jit
@@ -16,26 +54,93 @@ def _activated(ptr, inside, GELU: tl.constexpr):
 
 @triton.jit
 def _quantise(
-    x_ptr, out_ptr, scale_ptr, GELU: tl.constexpr, WIDTH: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr
-):
-    """A row is two powers of two long, because one would leave up to half of the lanes idle."""
+    x_ptr, out_ptr, scale_ptr, GELU: tl.constexpr, LEVELS: tl.constexpr,
+    WIDTH: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr,
+):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     head, tail = tl.arange(0, HEAD), HEAD + tl.arange(0, TAIL)
     first = _activated(x_ptr + row * WIDTH + head, head < WIDTH, GELU)
     last = _activated(x_ptr + row * WIDTH + tail, tail < WIDTH, GELU)
-    scale = tl.maximum(tl.maximum(tl.max(tl.abs(first)), tl.max(tl.abs(last))), 1e-12) / 448
-    tl.store(scale_ptr + row, scale)
-    tl.store(out_ptr + row * WIDTH + head, (first * (1 / scale)).to(tl.float8e4nv))
-    tl.store(out_ptr + row * WIDTH + tail, (last * (1 / scale)).to(tl.float8e4nv), tail < WIDTH)
+    _store_row(first, last, out_ptr + row * WIDTH, scale_ptr + row, LEVELS, WIDTH)
 
 
-def quantise(x: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
-    width, rows = x.shape[-1], x.numel() // x.shape[-1]
-    out, scale = x.new_empty(rows, width, dtype=torch.float8_e4m3fn), x.new_empty(rows, 1, dtype=torch.float32)
+@triton.jit
+def _summed(x_ptr, update_ptr, gate_ptr, at, gate_at, inside):
+    x = tl.load(x_ptr + at, inside, 0.0).to(tl.float32)
+    if update_ptr is not None:
+        update = tl.load(update_ptr + at, inside, 0.0).to(tl.float32)
+        if gate_ptr is not None:
+            update *= tl.load(gate_ptr + gate_at, inside, 0.0)
+        x += update
+    return x
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _add_norm(
+    x_ptr, update_ptr, gate_ptr, scale_ptr, shift_ptr, rows_ptr, sum_ptr, out_ptr, out_scale_ptr,
+    gate_batch, gate_row, scale_batch, scale_row, shift_batch, shift_row, tokens, eps,
+    LEVELS: tl.constexpr, WIDTH: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr,
+):  # fmt: skip
+    token, batch, row = tl.program_id(0), tl.program_id(1), 0
+    if rows_ptr is not None:
+        row = tl.load(rows_ptr + token)
+    head, tail = tl.arange(0, HEAD), HEAD + tl.arange(0, TAIL)
+    line, gate_at, inside = batch.to(tl.int64) * tokens + token, batch * gate_batch + row * gate_row, tail < WIDTH
+    first = _summed(x_ptr, update_ptr, gate_ptr, line * WIDTH + head, gate_at + head, head < WIDTH)
+    last = _summed(x_ptr, update_ptr, gate_ptr, line * WIDTH + tail, gate_at + tail, inside)
+    if update_ptr is not None:
+        tl.store(sum_ptr + line * WIDTH + head, first)
+        tl.store(sum_ptr + line * WIDTH + tail, last, inside)
+    mean = (tl.sum(first) + tl.sum(last)) / WIDTH
+    first, last = first - mean, tl.where(inside, last - mean, 0.0)
+    factor = tl.rsqrt((tl.sum(first * first) + tl.sum(last * last)) / WIDTH + eps)
+    scale_ptr += batch * scale_batch + row * scale_row
+    shift_ptr += batch * shift_batch + row * shift_row
+    first = first * factor * tl.load(scale_ptr + head) + tl.load(shift_ptr + head)
+    last = last * factor * tl.load(scale_ptr + tail, inside, 0.0) + tl.load(shift_ptr + tail, inside, 0.0)
+    _store_row(first, last, out_ptr + line * WIDTH, out_scale_ptr + line, LEVELS, WIDTH)
+
+
+def _warps(head: int) -> int:
+    return min(max(head // 1024, 2), 16)
+
+
+def _layout(width: int, group: int) -> tuple[int, int, int, int]:
+    """The kernels' LEVELS, WIDTH, HEAD and TAIL."""
     head = 1 << width.bit_length() - 1
-    tail = triton.next_power_of_2(max(width - head, 16))
-    _quantise[(len(out),)](
-        x.contiguous(), out, scale, gelu, width, head, tail, num_warps=min(max(head // 1024, 2), 16),
-        enable_fp_fusion=True,
+    return group.bit_length() // 2, width, head, triton.next_power_of_2(max(width - head, group, 16))
+
+
+def _empty(x: Tensor, dtype: torch.dtype) -> Quantised:
+    rows = x.numel() // x.shape[-1]
+    return x.new_empty(rows, x.shape[-1], dtype=dtype), x.new_empty(rows, 1, dtype=torch.float32)
+
+
+def quantise(x: Tensor, gelu: bool, dtype: torch.dtype = E4M3, group: int = 1) -> Quantised:
+    """As `scaled.quantise`, but each rotated group comes out in reverse order."""
+    out, layout = _empty(x, dtype), _layout(x.shape[-1], group)
+    _quantise[(len(out[0]),)](x.contiguous(), *out, gelu, *layout, num_warps=_warps(layout[2]), enable_fp_fusion=True)
+    return out
+
+
+def add_norm(
+    x: Tensor,
+    update: Tensor | None,
+    gate: Tensor | None,
+    scale: Tensor,
+    shift: Tensor,
+    rows: Tensor | None,
+    eps: float,
+    dtype: torch.dtype,
+    group: int,
+) -> tuple[Tensor, Quantised]:
+    """As `AddNorm`, with the norm as `quantise` gives it."""
+    x, update = x.contiguous(), None if update is None else update.contiguous()
+    (batch, tokens, width), total = x.shape, x if update is None else torch.empty_like(x)
+    tables, out, layout = (gate, scale, shift), _empty(x, dtype), _layout(width, group)
+    strides = [t.stride(dim) if t is not None and t.shape[dim] > 1 else 0 for t in tables for dim in (0, 1)]
+    _add_norm[tokens, batch](
+        x, update, *tables, rows, total, *out, *strides, tokens, eps, *layout,
+        num_warps=_warps(layout[2]), enable_fp_fusion=True,
     )  # fmt: skip
-    return out, scale
+    return total, out

@@ -64,7 +64,7 @@ def clip_tokenizer(config: CLIPConfig) -> Part:
 def text_encoder(config: LLMConfig, runtime: Runtime) -> Part:
     # It was trained in bfloat16 and has no final norm, so nothing keeps it within float16's range.
     dtype, module = torch.float32 if runtime.dtype == torch.float32 else torch.bfloat16, StepLLM(config)
-    return Weights("step_llm", module, names.LLM, dtype, blocks=list(module.blocks))
+    return Weights("step_llm", module, names.LLM, dtype, blocks=list(module.blocks), encodes_text=True)
 
 
 def llm_ids(text: str, tokenizer: Any) -> list[int]:

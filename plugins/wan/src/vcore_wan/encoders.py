@@ -18,6 +18,22 @@ from vcore_wan.dit import TEXT_TOKENS
 
 log = logging.getLogger("vcore")
 
+_LAYERS = {
+    **{f"0.SelfAttention.{name}": f"attn_{name}" for name in "qkvo"},
+    "0.SelfAttention.relative_attention_bias": "attn_rel_b",
+    "0.layer_norm": "attn_norm",
+    "1.DenseReluDense.wi_0": "ffn_gate",
+    "1.DenseReluDense.wi_1": "ffn_up",
+    "1.DenseReluDense.wo": "ffn_down",
+    "1.layer_norm": "ffn_norm",
+}
+# UMT5's names in GGUF files.
+_LLAMA_CPP = NameMap(
+    Rule("shared", "token_embd"),
+    Rule("encoder.final_layer_norm", "enc.output_norm"),
+    *(Rule(f"encoder.block.{{i}}.layer.{ours}", f"enc.blk.{{i}}.{stored}") for ours, stored in _LAYERS.items()),
+)
+
 
 def _encoder_dtype(runtime: Runtime) -> torch.dtype:
     # UMT5's activations overflow float16.
@@ -39,8 +55,10 @@ def text_encoder(checkpoint: Checkpoint, runtime: Runtime) -> Part:
     module = build_from(checkpoint, "text_encoder", lambda config: UMT5EncoderModel(UMT5Config.from_dict(config)))
     # The two names are one table. Files hold it as `shared`, and some repeat it.
     module.encoder.embed_tokens.weight = module.shared.weight
-    repeated = NameMap(unused=["encoder.embed_tokens.weight"])
-    return Weights("text_encoder", module, repeated, _encoder_dtype(runtime), blocks=list(module.encoder.block))
+    # ComfyUI's also hold the tokenizer.
+    names, blocks = NameMap(unused=["encoder.embed_tokens.weight", "spiece_model"]), list(module.encoder.block)
+    dtype, others = _encoder_dtype(runtime), {"llama.cpp": _LLAMA_CPP}
+    return Weights("text_encoder", module, names, dtype, other_names=others, blocks=blocks, encodes_text=True)
 
 
 def encode_text(text: str, what: str, tokenizer: Any, encoder: nn.Module, device: torch.device) -> Tensor:
