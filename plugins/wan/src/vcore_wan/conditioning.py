@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -42,8 +41,9 @@ def encode_first_frame(
     image: Image.Image, pixels: Tensor, frames: int, spec: Spec, part: Callable[[str], Any], runtime: Runtime
 ) -> FirstFrame:
     """`pixels` is the image at the video's size, [3, height, width] in -1..1. For I2V, mid-grey frames follow it."""
-    clip = F.pad(pixels.to(runtime.device)[None, :, None], (0, 0, 0, 0, 0, frames - 1 if spec.task == "i2v" else 0))
-    latents = normalise(encode_pixels(part("vae_encoder"), clip, runtime), spec.vae)
+    clip = torch.stack([pixels, torch.zeros_like(pixels)], 1)
+    latents = encode_pixels(part("vae_encoder"), clip, frames if spec.task == "i2v" else 1, runtime)
+    latents = normalise(latents[None], spec.vae)
     if not spec.dit.image_dim:
         return FirstFrame(latents)
     seen = part("image_processor")(images=image, return_tensors="pt").pixel_values.to(runtime.device)

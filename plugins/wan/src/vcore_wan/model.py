@@ -4,6 +4,9 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, cast
 
+import torch
+
+from vcore import hopper
 from vcore.attention import AttentionBackend, Geometry
 from vcore.checkpoint import Checkpoint
 from vcore.decoding import Decode
@@ -41,6 +44,11 @@ class Wan(Model):
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
         return str(checkpoint.index.get("_class_name")) in SAMPLERS
+
+    @classmethod
+    def fast(cls, runtime: Runtime) -> Mapping[str, Any] | None:
+        has_kernel = runtime.dtype != torch.float32 and hopper.available(runtime.device)
+        return {"decoder_precision": "int8"} if has_kernel else None
 
     def __init__(self, checkpoint: Checkpoint, options: Options | None = None) -> None:
         super().__init__(checkpoint, options)
@@ -128,7 +136,7 @@ class Wan(Model):
         width = self.spec.vae.decoder_base_dim or self.spec.vae.base_dim
         sizes = {
             "decoder": (75 if self.spec.vae.is_residual else 52) * plane * width * itemsize,
-            "vae_encoder": (70 * plane * self.spec.vae.base_dim + 3 * pixels * request.num_frames) * encoding,
+            "vae_encoder": 70 * plane * self.spec.vae.base_dim * encoding,
         }
         if self.spec.blocks is None:
             return sizes
@@ -141,15 +149,12 @@ class Wan(Model):
             + 34 * self.spec.blocks.frames_per_block
         )
         together = sizes["decoder"] + kept * height * width * self.spec.dit.width * runtime.dtype.itemsize
-        return {
-            "vae_encoder": 70 * plane * self.spec.vae.base_dim * encoding,
-            "decoder": sizes["decoder"],
-            **dict.fromkeys(self.spec.experts, together),
-        }
+        return sizes | dict.fromkeys(self.spec.experts, together)
 
     def parts(self, runtime: Runtime) -> Mapping[str, Part]:
         spec, dtype, checkpoint = self.spec, self.options.decoder_dtype(runtime), self.checkpoint
-        decoder, decoder_names = WanDecoder(spec.vae), names.decoder(spec.vae.is_residual)
+        decoder = WanDecoder(spec.vae, is_int8=self.options.decoder_precision == "int8")
+        decoder_names = names.decoder(spec.vae.is_residual)
         parts = {
             "tokenizer": encoders.tokenizer(),
             "text_encoder": encoders.text_encoder(checkpoint, runtime),
@@ -158,7 +163,7 @@ class Wan(Model):
         for name, folder in spec.experts.items():
             parts[name] = Weights(folder, WanDiT(spec.dit), names.DIT, float32=FLOAT32, other_names=names.OTHER_NAMES)
         if self.takes_image != "never":
-            parts["vae_encoder"] = vae_encoder(checkpoint, self.options.encoder_dtype())
+            parts["vae_encoder"] = vae_encoder(spec, runtime)
         if spec.dit.image_dim:
             parts |= {
                 "image_processor": encoders.image_processor(),

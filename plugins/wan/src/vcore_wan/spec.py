@@ -30,9 +30,13 @@ _BOUNDARIES = {"t2v": 0.875, "i2v": 0.9}
 
 
 class WanOptions(VAEOptions):
-    """`sampler` is what the checkpoint was trained for, which its files usually say."""
+    """`sampler` is what the checkpoint was trained for, which its files usually say.
+
+    `decoder_precision` is lossy, and is for the convolutions of the decoder's residual blocks.
+    """
 
     sampler: Literal["scheduler", "dmd", "causal"] | None = None
+    decoder_precision: Literal["int8"] | None = None
 
 
 class WanRequest(FewStepRequest):

@@ -57,8 +57,7 @@ class WanTrainable(Trainable):
         return self.spec.image_parts
 
     def parts(self, runtime: Runtime) -> Mapping[str, Part]:
-        encoder = vae_encoder(self.model.checkpoint, self.spec.options.encoder_dtype())
-        return {**self.model.parts(runtime), "vae_encoder": encoder}
+        return {**self.model.parts(runtime), "vae_encoder": vae_encoder(self.spec, runtime)}
 
     def experts(self) -> Mapping[str, tuple[float, float]]:
         if self.spec.boundary_ratio is None:
@@ -71,7 +70,7 @@ class WanTrainable(Trainable):
         return {TEXT: encode_text(text, "prompt", next(parts), next(parts), encoders.runtime.device)[0]}
 
     def encode_video(self, pixels: Tensor, encoders: Encoders) -> Tensor:
-        return encode_pixels(encoders.parts["vae_encoder"], pixels[None], encoders.runtime)[0]
+        return encode_pixels(encoders.parts["vae_encoder"], pixels, pixels.shape[1], encoders.runtime)
 
     def encode_image(self, pixels: Tensor, encoders: Encoders) -> Row:
         if self.spec.task == "t2v":

@@ -1,1 +1,1 @@
-"""The VAE: our decoder, and the encoder of diffusers."""
+"""The VAE: a streaming decoder and encoder, and their kernels."""

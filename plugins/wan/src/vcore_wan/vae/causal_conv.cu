@@ -5,9 +5,15 @@
 // would fetch it nine times, which at 96 channels is more than the L2 cache can deliver.
 //
 // One warpgroup loads, and two multiply: each has 8 rows of pixels, as two 8 x 8 tiles.
+//
+// With INT8 the same bytes hold 32 input channels. With DOUBLES it is the convolution of a single frame at twice its
+// size: the four pixels that an input pixel becomes are its phases, and each is a 2 x 2 convolution in a block of its own.
 
-constexpr int SIDE = 18, PLANE = SIDE * SIDE * 16;  // A plane holds 8 channels of the patch.
-constexpr int TAP = 2 * BLOCK * 16, WEIGHTS = 9 * TAP, STAGE = WEIGHTS + 2 * PLANE;
+#include "activation.cuh"
+
+constexpr int TIMES = DOUBLES ? 1 : 3, SPAN = DOUBLES ? 2 : 3, ZOOM = DOUBLES ? 2 : 1, PHASES = ZOOM * ZOOM;
+constexpr int SIDE = 18, PLANE = SIDE * SIDE * 16;  // A plane holds 16 bytes of each pixel of the patch.
+constexpr int TAP = 2 * BLOCK * 16, WEIGHTS = SPAN * SPAN * TAP, STAGE = WEIGHTS + 2 * PLANE;
 constexpr int STAGES = (SHARED_BYTES - 256) / STAGE;
 constexpr int COPIES = (2 * SIDE * SIDE + 127) / 128;
 
@@ -26,18 +32,21 @@ struct Tile {
         y(item / blocks / frames / across * 16) {}
 };
 
-DEVICE float silu(float x) {
-  float t;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(t) : "f"(0.5f * x));
-  return fmaf(0.5f * x, t, 0.5f * x);
-}
+template <int INTEGERS> struct Accumulator { using Type = float; };
+template <> struct Accumulator<1> { using Type = int; };
 
-// Sizes and strides count groups of 8 channels. `skip` and `sum` are channels-last. The activated frames are
-// [group, y, x], and need all channels in one block. Each of `skip`, `sum` and `gamma` may be null.
+DEVICE void multiply(float (&d)[BLOCK / 2], u64 a, u64 b, int accumulate) { mma(d, a, b, accumulate); }
+DEVICE void multiply(int (&d)[BLOCK / 2], u64 a, u64 b, int accumulate) { mma8(d, a, b, accumulate); }
+
+// `in_groups` and the strides count 16 bytes, and `out_groups` 8 channels. `height` and `width` are the input's.
+// `sum` is channels-last. So is `skip`, at the input's size, with `skip_phases` pictures a frame that the phases share.
+// `steps` is what an INT8 product is worth in each output channel. The activated frames are planes, in INT8 if there is
+// a `gain`, and need all channels in one block. Each of `skip`, `sum`, `gamma` and `gain` may be null.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-causal_conv(const __grid_constant__ Frames frames, const char* weights, const float2* __restrict__ bias,
-            const uint4* __restrict__ skip, const float2* __restrict__ gamma, uint4* __restrict__ sum, int count,
-            int height, int width, int in_groups, int out_groups, int pixel_stride, int group_stride) {
+causal_conv(const __grid_constant__ Frames frames, const char* weights, const float2* __restrict__ steps,
+            const float2* __restrict__ bias, const uint4* __restrict__ skip, const float2* __restrict__ gamma,
+            const float2* __restrict__ gain, uint4* __restrict__ sum, int count, int height, int width, int in_groups,
+            int out_groups, int pixel_stride, int group_stride, int skip_phases) {
   const u32 stages = shared_base(), full = stages + STAGES * STAGE, empty = full + 8 * STAGES;
   if (threadIdx.x == 0) {
     for (int s = 0; s < STAGES; ++s) barrier_init(full + 8 * s, 128 + 1), barrier_init(empty + 8 * s, 8);
@@ -45,7 +54,7 @@ causal_conv(const __grid_constant__ Frames frames, const char* weights, const fl
   }
   __syncthreads();
 
-  const int blocks = (8 * out_groups + BLOCK - 1) / BLOCK, across = (width + 15) / 16, chunks = in_groups / 2;
+  const int blocks = (8 * out_groups + BLOCK - 1) / BLOCK * PHASES, across = (width + 15) / 16, chunks = in_groups / 2;
   const int items = blocks * count * across * ((height + 15) / 16);
   const int group = warpgroup(), thread = threadIdx.x % 128;
   int s = 0, parity = 0;
@@ -60,8 +69,8 @@ causal_conv(const __grid_constant__ Frames frames, const char* weights, const fl
         const bool inside = y >= 0 && y < height && x >= 0 && x < width;
         offsets[i] = inside ? (y * width + x) * pixel_stride + thread % 2 * group_stride : -1;
       }
-      const char* w = weights + i64(tile.block) * 3 * chunks * WEIGHTS;
-      _Pragma("unroll 1") for (int time = 0; time < 3; ++time) {
+      const char* w = weights + i64(tile.block) * TIMES * chunks * WEIGHTS;
+      _Pragma("unroll 1") for (int time = 0; time < TIMES; ++time) {
         const uint4* in = frames.in[tile.frame + time];
         _Pragma("unroll 1") for (int chunk = 0; chunk < chunks; ++chunk, w += WEIGHTS, in += 2 * group_stride) {
           wait(empty + 8 * s, parity ^ 1);
@@ -89,23 +98,29 @@ causal_conv(const __grid_constant__ Frames frames, const char* weights, const fl
     const Tile tile(item, blocks, count, across);
     // This thread ends up with 4 pixels, and of each 32 channels of them, the group of 8 at `quad`.
     const int top = tile.y + 8 * group + thread / 32 * 2, left = tile.x + lane / 4;
-    const int first = tile.block * (BLOCK / 8) + quad;
+    const int first = tile.block / PHASES * (BLOCK / 8) + quad, phase = u32(tile.block) % PHASES;
+    const int pixels = PHASES * height * width, picture = (4 * tile.frame + phase) * skip_phases / 4;
     auto inside = [&](int p) { return top + p % 2 < height && left + p / 2 * 8 < width && first < out_groups; };
-    auto pixel = [&](int p) { return (top + p % 2) * width + left + p / 2 * 8; };
-    auto at = [&](int p) { return (i64(tile.frame) * height * width + pixel(p)) * out_groups + first; };
+    auto pixel = [&](int p) { return (ZOOM * (top + p % 2) + phase / 2) * ZOOM * width + ZOOM * (left + p / 2 * 8) + phase % 2; };
+    auto at = [&](int p) { return (i64(tile.frame) * pixels + pixel(p)) * out_groups + first; };
+    auto skip_at = [&](int p) {
+      return DOUBLES ? ((i64(picture) * height + top + p % 2) * width + left + p / 2 * 8) * out_groups + first : at(p);
+    };
     UNROLL for (int p = 0; p < 4; ++p) UNROLL for (int g = 0; g < BLOCK / 32; ++g)
-      if (skip && inside(p) && quad == 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(skip + at(p) + 4 * g));
+      if (skip && inside(p) && quad == 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(skip + skip_at(p) + 4 * g));
 
-    float d[2][BLOCK / 2];
+    // Left undefined, the last tile's products would hold their registers beside its sums.
+    Accumulator<INT8>::Type d[2][BLOCK / 2] = {};
+    const int corner = (8 * group + phase / 2) * SIDE + phase % 2;
     int previous = 0;
-    _Pragma("unroll 1") for (int step = 0; step < 3 * chunks; ++step) {
+    _Pragma("unroll 1") for (int step = 0; step < TIMES * chunks; ++step) {
       wait(full + 8 * s, parity);
       fence_async();
       const u64 b = descriptor(stages + s * STAGE, BLOCK * 16, 128, false);
-      const u64 a = descriptor(stages + s * STAGE + WEIGHTS + 8 * group * SIDE * 16, PLANE, SIDE * 16, false);
+      const u64 a = descriptor(stages + s * STAGE + WEIGHTS + corner * 16, PLANE, SIDE * 16, false);
       mma_begin();
-      UNROLL for (int tap = 0; tap < 9; ++tap) UNROLL for (int m = 0; m < 2; ++m)
-        mma(d[m], a + tap / 3 * SIDE + tap % 3 + 8 * m, b + tap * (TAP / 16), step + tap > 0);
+      UNROLL for (int tap = 0; tap < SPAN * SPAN; ++tap) UNROLL for (int m = 0; m < 2; ++m)
+        multiply(d[m], a + tap / SPAN * SIDE + tap % SPAN + 8 * m, b + tap * (TAP / 16), step + tap > 0);
       mma_commit();
       mma_wait<1>();
       if (step > 0 && lane == 0) arrive(empty + 8 * previous);
@@ -117,16 +132,18 @@ causal_conv(const __grid_constant__ Frames frames, const char* weights, const fl
     pin(d[0]), pin(d[1]);
     if (lane == 0) arrive(empty + 8 * previous);
 
-    float squares[4] = {};
+    float sums[4][BLOCK / 32][8], squares[4] = {};
     UNROLL for (int g = 0; g < BLOCK / 32; ++g) {
       uint4 residual[4];
-      UNROLL for (int p = 0; p < 4; ++p) residual[p] = skip && inside(p) ? skip[at(p) + 4 * g] : uint4{0, 0, 0, 0};
+      UNROLL for (int p = 0; p < 4; ++p) residual[p] = skip && inside(p) ? skip[skip_at(p) + 4 * g] : uint4{0, 0, 0, 0};
       UNROLL for (int p = 0; p < 4; ++p) {
         u32 words[4] = {residual[p].x, residual[p].y, residual[p].z, residual[p].w};
         UNROLL for (int i = 0; i < 4; ++i) {
-          float* x = d[p / 2] + 16 * g + 4 * i + p % 2 * 2;
+          const auto* product = d[p / 2] + 16 * g + 4 * i + p % 2 * 2;
+          const float2 step = INT8 ? steps[4 * (first + 4 * g) + i] : float2{1, 1};
           const float2 b = bias[4 * (first + 4 * g) + i], added = unpack(words[i]);
-          x[0] += b.x + added.x, x[1] += b.y + added.y;
+          float* x = sums[p][g] + 2 * i;
+          x[0] = product[0] * step.x + (b.x + added.x), x[1] = product[1] * step.y + (b.y + added.y);
           squares[p] += x[0] * x[0] + x[1] * x[1];
           words[i] = pack(x[0], x[1]);
         }
@@ -137,16 +154,17 @@ causal_conv(const __grid_constant__ Frames frames, const char* weights, const fl
 
     float scale[4];
     UNROLL for (int p = 0; p < 4; ++p) scale[p] = rsqrtf(fmaxf(row_sum(squares[p]), 1e-24f) / BLOCK);
+    uint4* frame = frames.activated[tile.frame];
     UNROLL for (int g = 0; g < BLOCK / 32; ++g) {
-      uint4* plane = frames.activated[tile.frame] + (first + 4 * g) * height * width;
-      UNROLL for (int p = 0; p < 4; ++p) {
-        u32 words[4];
-        UNROLL for (int i = 0; i < 4; ++i) {
-          const float* x = d[p / 2] + 16 * g + 4 * i + p % 2 * 2;
-          const float2 weight = gamma[4 * (first + 4 * g) + i];
-          words[i] = pack(silu(x[0] * scale[p] * weight.x), silu(x[1] * scale[p] * weight.y));
+      const int own = first + 4 * g;
+      UNROLL for (int p = 0; p < 4; ++p) activate(sums[p][g], scale[p], gamma + 4 * own);
+      if (gain) {
+        UNROLL for (int p = 0; p < 4; ++p) {
+          rotate(sums[p][g], gain + 4 * own);
+          if (inside(p)) store_int8(frame, pixels, own, pixel(p), sums[p][g]);
         }
-        if (inside(p)) plane[pixel(p)] = {words[0], words[1], words[2], words[3]};
+      } else {
+        UNROLL for (int p = 0; p < 4; ++p) if (inside(p)) store_16_bits(frame, pixels, own, pixel(p), sums[p][g]);
       }
     }
   }

@@ -1,4 +1,7 @@
-"""Packs weights for `causal_conv.cu`, and launches it."""
+"""Packs weights for `causal_conv.cu`, and launches it and `norm_planes.cu`.
+
+Both write activated frames as planes: [channels / 8, height, width, 8], or with 16 for 8 in INT8.
+"""
 
 import ctypes
 import functools
@@ -11,56 +14,89 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vcore import hopper
+from vcore_wan.vae import int8
 
-SOURCE = Path(__file__).with_name("causal_conv.cu")
-_MAX_FRAMES = 8
+SOURCE, NORM_SOURCE = Path(__file__).with_name("causal_conv.cu"), Path(__file__).with_name("norm_planes.cu")
+_MAX_FRAMES, _NORM_THREADS = 8, 256
 
 
-def block_size(weight: Tensor) -> int | None:
-    """How many output channels the kernel would compute at once, or None for a convolution that it cannot do."""
-    outputs, inputs, *size = weight.shape
-    if size != [3, 3, 3] or inputs % 16:
-        return None
-    if outputs % 96 == 0:
-        return 192 if outputs == 192 else 96
-    return 32 if outputs <= 16 and inputs % 96 == 0 else None
+def block_size(outputs: int) -> int:
+    """How many output channels the kernel computes at once."""
+    return 192 if outputs == 192 else next((block for block in (96, 128) if outputs % block == 0), 32)
 
 
 @functools.cache
-def kernel(device: torch.device, dtype: torch.dtype, block: int) -> hopper.Kernel:
-    return hopper.Kernel(SOURCE, device, dtype, 384, 227 << 10, BLOCK=block, MAX_FRAMES=_MAX_FRAMES)
+def kernel(device: torch.device, dtype: torch.dtype, block: int, is_int8: bool, doubles: bool) -> hopper.Kernel:
+    constants = {"BLOCK": block, "MAX_FRAMES": _MAX_FRAMES, "INT8": is_int8, "DOUBLES": doubles}
+    return hopper.Kernel(SOURCE, device, dtype, 384, 227 << 10, **constants)
+
+
+@functools.cache
+def norm_kernel(device: torch.device, dtype: torch.dtype) -> hopper.Kernel:
+    return hopper.Kernel(NORM_SOURCE, device, dtype, _NORM_THREADS, 0, MAX_FRAMES=_MAX_FRAMES)
+
+
+def _planes(shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    (count, height, width, channels), depth = shape, 16 // dtype.itemsize
+    return [torch.empty(channels // depth, height, width, depth, device=device, dtype=dtype) for _ in range(count)]
+
+
+def _addresses(frames: Sequence[Tensor], room: int) -> list[int]:
+    if len(frames) > room:
+        raise ValueError(f"the kernel takes up to {room} frames at once, not {len(frames)}")
+    return [frame.data_ptr() for frame in frames] + [0] * (room - len(frames))
+
+
+def norm_planes(x: Tensor, gamma: Tensor, gain: Tensor | None) -> list[Tensor]:
+    """The normalised, activated frames of a channels-last `x`, in INT8 if there is a `gain`."""
+    count, height, width, channels = x.shape
+    activated = _planes(x.shape, x.device, x.dtype if gain is None else torch.int8)
+    frames = (ctypes.c_void_p * _MAX_FRAMES)(*_addresses(activated, _MAX_FRAMES))
+    grid = math.ceil(4 * height * width / _NORM_THREADS), count, 1
+    sizes = height * width, channels // 8, int8.run_length(channels) == 32
+    norm_kernel(x.device, x.dtype)(grid, frames, x.contiguous(), gamma, gain, *sizes)
+    return activated
 
 
 class PackedConv:
-    """Weights in the order in which the kernel's shared memory holds them."""
+    """Weights in the order in which the kernel's shared memory holds them.
 
-    def __init__(self, weight: Tensor, bias: Tensor, block: int) -> None:
-        self.block, self.outputs, self.inputs = block, len(bias), weight.shape[1]
-        self.bias = F.pad(bias, (0, -len(bias) % block))
+    `weight` is [outputs, inputs, 3, 3, 3], or [outputs, inputs, 4, 2, 2] for the four phases of a doubling. With
+    `steps` it is INT8. `dtype` is that of the sums.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor, dtype: torch.dtype, steps: Tensor | None = None) -> None:
+        self.outputs, self.inputs, self.dtype = len(bias), weight.shape[1], dtype
+        self.block, self.doubles, self.depth = block_size(len(bias)), weight.shape[-1] == 2, 16 // weight.itemsize
+        self.bias = F.pad(bias, (0, -len(bias) % self.block))
+        self.steps = None if steps is None else F.pad(steps, (0, len(self.bias) - len(steps)))
+        shape = self.inputs // (2 * self.depth), 2, self.depth, weight.shape[2], weight.shape[-1] ** 2
         weight = F.pad(weight.flatten(1), (0, 0, 0, len(self.bias) - len(weight)))
         # Output channels are shuffled within each 32, so that a thread's accumulators are 8 neighbours.
-        weight = weight.reshape(-1, block // 32, 4, 4, 2, self.inputs // 16, 2, 8, 3, 9)
+        weight = weight.reshape(-1, self.block // 32, 4, 4, 2, *shape)
         self.weight = weight.permute(0, 8, 5, 9, 6, 1, 3, 2, 4, 7).contiguous()
 
     def __call__(
-        self, window: Sequence[Tensor], skip: Tensor | None, gamma: Tensor | None, keep: bool
+        self, window: Sequence[Tensor], skip: Tensor | None, gamma: Tensor | None, gain: Tensor | None, keep: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
         """The sum `conv(window) + bias + skip` if `keep`, and its normalised, activated frames if there is a `gamma`.
 
-        A frame of `window` is [height, width, channels], or [channels / 8, height, width, 8] as the activated ones are.
+        A frame of `window` is [height, width, channels] or planes. A doubling has no history in its window, and its
+        `skip` is [frames, 1 or 2, 1 or 2, height, width, channels], by the row and column of the phase.
         """
-        first, count, groups = window[0], len(window) - 2, math.ceil(self.outputs / 8)
-        if count > _MAX_FRAMES:
-            raise ValueError(f"the kernel takes up to {_MAX_FRAMES} frames at once, not {count}")
-        height, width = first.shape[-3:-1]
-        strides = (self.inputs // 8, 1) if first.ndim == 3 else (1, height * width)
-        total = first.new_empty(count, height, width, 8 * groups) if keep else None
-        activated = [] if gamma is None else [first.new_empty(groups, height, width, 8) for _ in range(count)]
-        frames = (ctypes.c_void_p * (2 * _MAX_FRAMES + 2))(*(frame.data_ptr() for frame in window))
-        for index, frame in enumerate(activated, _MAX_FRAMES + 2):
-            frames[index] = frame.data_ptr()
-        tiles = len(self.weight) * count * math.ceil(height / 16) * math.ceil(width / 16)
-        grid = min(tiles, torch.cuda.get_device_properties(first.device).multi_processor_count), 1, 1
-        sizes = count, height, width, self.inputs // 8, groups, *strides
-        kernel(first.device, first.dtype, self.block)(grid, frames, self.weight, self.bias, skip, gamma, total, *sizes)
+        first, groups = window[0], math.ceil(self.outputs / 8)
+        device, (height, width) = first.device, first.shape[-3:-1]
+        count, zoom = (len(window), 2) if self.doubles else (len(window) - 2, 1)
+        shape = count, zoom * height, zoom * width, 8 * groups
+        total = first.new_empty(shape, dtype=self.dtype) if keep else None
+        activated = [] if gamma is None else _planes(shape, device, self.dtype if gain is None else torch.int8)
+        addresses = _addresses(window, _MAX_FRAMES + 2) + _addresses(activated, _MAX_FRAMES)
+        frames = (ctypes.c_void_p * len(addresses))(*addresses)
+        tiles = len(self.weight) * zoom**2 * count * math.ceil(height / 16) * math.ceil(width / 16)
+        grid = min(tiles, torch.cuda.get_device_properties(device).multi_processor_count), 1, 1
+        strides = (self.inputs // self.depth, 1) if first.ndim == 3 else (1, height * width)
+        skip_phases = math.prod(skip.shape[1:3]) if skip is not None and self.doubles else 1
+        tensors = self.weight, self.steps, self.bias, None if skip is None else skip.contiguous(), gamma, gain, total
+        sizes = count, height, width, self.inputs // self.depth, groups, *strides, skip_phases
+        kernel(device, self.dtype, self.block, self.steps is not None, self.doubles)(grid, frames, *tensors, *sizes)
         return None if total is None else total[..., : self.outputs], activated

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -10,67 +11,33 @@ from torch import Tensor, nn
 
 from vcore.decoding import ALONE, Share, exact_convolutions
 from vcore_wan.spec import VAEConfig
-from vcore_wan.vae.layers import (
-    Activate,
-    Cache,
-    Conv,
-    DoubleSize,
-    Layer,
-    Norm,
-    Pending,
-    Pointwise,
-    Sum,
-    with_history,
-)
-
-
-class ResBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.norm1, self.conv1 = Activate(inputs), Conv(inputs, outputs, 3, 3, 3)
-        self.norm2, self.conv2 = Activate(outputs), Conv(outputs, outputs, 3, 3, 3)
-        self.conv_shortcut = Pointwise(inputs, outputs, 1, 1, 1) if inputs != outputs else None
-
-    def forward(self, x: Pending, cache: Cache) -> Pending:
-        # Nesting the calls frees each full-size tensor as soon as it has been read.
-        y = self.conv2(self.norm2.window(self.conv1(self.norm1.window(x, cache, True)), cache, False))
-        y.skip = (self.conv_shortcut(x.total()) if self.conv_shortcut else x).total()
-        return y
-
-
-class FrameAttention(nn.Module):
-    """One head over the pixels of each frame."""
-
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.norm = Norm(channels, 1, 1)
-        self.to_qkv, self.proj = Pointwise(channels, 3 * channels, 1, 1), Pointwise(channels, channels, 1, 1)
-
-    def forward(self, x: Pending, cache: Cache) -> Pending:
-        skip = x.total()
-        qkv = self.to_qkv(self.norm(skip).to(skip.dtype)).total().flatten(1, 2)[:, None]
-        y = self.proj(F.scaled_dot_product_attention(*qkv.chunk(3, -1)).reshape(skip.shape))
-        y.skip = skip
-        return y
+from vcore_wan.vae.blocks import FrameAttention, ResBlock, prepare_layers
+from vcore_wan.vae.layers import Activate, AlongTime, Cache, Conv, DoubleSize, Pending, Sum, with_history
 
 
 class Level(nn.Module):
     """Residual blocks at one resolution, and the doubling that leads to the next."""
 
-    def __init__(self, inputs: int, outputs: int, config: VAEConfig, doubles_time: bool | None) -> None:
+    def __init__(self, inputs: int, outputs: int, doubles_time: bool | None, config: VAEConfig, is_int8: bool) -> None:
         super().__init__()
         widths = [inputs] + [outputs] * (config.num_res_blocks + 1)
-        self.blocks = nn.ModuleList(itertools.starmap(ResBlock, itertools.pairwise(widths)))
-        self.double_time = Conv(outputs, 2 * outputs, 3, 1, 1) if doubles_time else None
+        self.blocks = nn.ModuleList(ResBlock(*pair, is_int8) for pair in itertools.pairwise(widths))
+        self.double_time = AlongTime(outputs, 2 * outputs) if doubles_time else None
         after = outputs if config.is_residual else outputs // 2
-        self.double_size = None if doubles_time is None else DoubleSize(outputs, after, 3, 3)
+        self.double_size = None if doubles_time is None else DoubleSize(outputs, after)
         self.has_shortcut = config.is_residual
 
     def shortcut(self, x: Tensor, like: Tensor) -> Tensor:
-        """Wan2.2's path around a level: repeat the channels, then spread them over the new frames and pixels."""
+        """Wan2.2's path around a level: repeat the channels, then spread them over the new frames and pixels.
+
+        Pixels that would only be copies are left out, in the form that `DoubleSize` takes.
+        """
         times, channels = 2 if self.double_time else 1, like.shape[-1]
-        x = x.repeat_interleave(channels * times * 4 // x.shape[-1], -1).unflatten(-1, (channels, times, 2, 2))
-        return x.permute(0, 4, 1, 5, 2, 6, 3).reshape(-1, *like.shape[1:])[-len(like) :].contiguous()
+        repeats = channels * times * 4 // x.shape[-1]
+        copies = math.gcd(repeats, 4)
+        x = x[..., None].expand(*x.shape, repeats // copies)
+        x = x.reshape(*x.shape[:3], channels, times, 1 if copies == 4 else 2, 2 if copies == 1 else 1)
+        return x.permute(0, 4, 5, 6, 1, 2, 3).flatten(0, 1)[-len(like) :].contiguous()
 
     def forward(self, x: Pending, cache: Cache, first: bool) -> Pending:
         entry = x if self.has_shortcut else None
@@ -83,34 +50,36 @@ class Level(nn.Module):
         if self.double_time and not first:
             pairs = self.double_time(with_history(frames, self, cache)).total()
             frames = pairs.unflatten(-1, (2, -1)).movedim(3, 1).flatten(0, 1)
-        y = self.double_size(frames)
-        y.skip = None if entry is None else self.shortcut(entry.total(), y.value)
-        return y
+        return self.double_size(frames, None if entry is None else self.shortcut(entry.total(), frames))
 
 
 class WanDecoder(nn.Module):
-    """Load float32 weights into it, and then call `prepare`."""
+    """Load float32 weights into it, and then call `prepare`. With `is_int8`, the residual blocks convolve in INT8."""
 
     tileable = shareable = True
 
-    def __init__(self, config: VAEConfig) -> None:
+    def __init__(self, config: VAEConfig, is_int8: bool = False) -> None:
         super().__init__()
         self.config = config
         widths = [(config.decoder_base_dim or config.base_dim) * factor for factor in reversed(config.dim_mult)]
         self.post_quant_conv = nn.Conv3d(config.z_dim, config.z_dim, 1)
-        self.conv_in = Conv(config.z_dim, widths[0], 3, 3, 3)
+        self.conv_in = Conv(config.z_dim, widths[0])
         self.middle = nn.ModuleList(
-            [ResBlock(widths[0], widths[0]), FrameAttention(widths[0]), ResBlock(widths[0], widths[0])]
+            [
+                ResBlock(widths[0], widths[0], is_int8),
+                FrameAttention(widths[0]),
+                ResBlock(widths[0], widths[0], is_int8),
+            ]
         )
         inputs = [widths[0], *(width if config.is_residual else width // 2 for width in widths[:-1])]
         doubles_time = [*reversed(config.temperal_downsample), None]
-        self.levels = nn.ModuleList(map(Level, inputs, widths, itertools.repeat(config), doubles_time))
-        self.norm_out, self.conv_out = Activate(widths[-1]), Conv(widths[-1], config.out_channels, 3, 3, 3)
+        self.levels = nn.ModuleList(
+            Level(*level, config, is_int8) for level in zip(inputs, widths, doubles_time, strict=True)
+        )
+        self.norm_out, self.conv_out = Activate(widths[-1]), Conv(widths[-1], config.out_channels)
 
     def prepare(self, dtype: torch.dtype) -> None:
-        for layer in self.modules():
-            if isinstance(layer, Layer):
-                layer.prepare(dtype)
+        prepare_layers(self, dtype)
         # Undoing the latents' normalisation folds into the first layer, which stays in float32.
         weight, bias = self.post_quant_conv.weight.flatten(1), self.post_quant_conv.bias
         self._weight = weight * weight.new_tensor(self.config.latents_std)
