@@ -57,6 +57,16 @@ def test_other_families(cli, request, family):
     assert 0 < error(low, exact) < 0.05
 
 
+def test_a_backends_own_weights_are_written_too(cli):
+    layers = (torch.nn.Linear(256, 256).state_dict(prefix=f"blocks.{i}.to_gate_compress.") for i in range(4))
+    save_file(demo_weights() | {name: x for layer in layers for name, x in layer.items()}, "gated")
+    assert cli("quantize", "--from", "gated", "--to", "int8", "-o", "low.safetensors", "--device", "cpu")[0] == 0
+    pipe = vcore.load("demo", device="cpu", transformer="low.safetensors", placement="streamed")
+    gate = pipe.part("dit").blocks[0].attend.weights.to_gate_compress
+    assert pipe.attention[0] == "vsa" and gate.pieces[0].codes.dtype == torch.int8
+    assert error(gate.weight, load_file("gated")["blocks.0.to_gate_compress.weight"]) < 0.015
+
+
 def test_written_parts_can_stand_in_a_checkpoints_folder(cli, tmp_path):
     folder = shutil.copytree(FOLDER, tmp_path / "copy")
     for part in ("transformer", "text_encoder"):

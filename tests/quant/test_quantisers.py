@@ -29,6 +29,24 @@ def test_each_is_refused_with_the_reason_where_it_cannot_run(monkeypatch):
     assert nvfp4.NVFP4().unsupported(runtime) is None
 
 
+@pytest.mark.parametrize(
+    ("card", "dtype", "offers"),
+    [
+        ((7, 0), torch.float32, []),
+        ((7, 5), torch.float16, []),
+        ((7, 5), torch.float32, [int8.INT8]),
+        ((8, 9), torch.bfloat16, [int8.INT8]),
+        ((9, 0), torch.bfloat16, [fp8.FP8]),
+        ((12, 0), torch.bfloat16, [int8.INT8]),
+    ],
+)
+def test_a_card_is_offered_at_most_one_for_speed(monkeypatch, card, dtype, offers):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card)
+    kinds = fp8.FP8, int8.INT8, nvfp4.NVFP4
+    assert [kind for kind in kinds if kind.fast(Runtime(torch.device("cuda"), dtype)) is not None] == offers
+    assert all(kind.fast(Runtime(torch.device("cpu"), dtype)) is None for kind in kinds)
+
+
 @pytest.mark.parametrize("dtype", [E4M3, torch.int8])
 def test_each_row_has_its_own_scale(dtype):
     x = torch.randn(3, 64) * torch.tensor([[1e-6], [1e4], [0]])

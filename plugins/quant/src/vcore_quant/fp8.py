@@ -1,5 +1,8 @@
 """FP8 linear layers: a scale for each output channel of the weights, and one for each token, found as it runs."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,7 +10,7 @@ from torch import Tensor, nn
 from vcore.runtime import Runtime
 from vcore_quant.norm import codes_of, quantise_norms
 from vcore_quant.packed import Packed, frozen, joined
-from vcore_quant.quantiser import LowBitLinear, Quantiser, Source, gelu
+from vcore_quant.quantiser import LowBitLinear, Quantiser, Source, capability, gelu
 from vcore_quant.scaled import E4M3, Quantised, Scaled, quantise
 from vcore_quant.widened import pieces_of
 
@@ -44,11 +47,14 @@ class Linear(LowBitLinear):
 
 
 class FP8(Quantiser):
+    @classmethod
+    def fast(cls, runtime: Runtime) -> Mapping[str, Any] | None:
+        """On Hopper and on Blackwell's server cards, whose INT8 is no quicker."""
+        return {"text_encoder": False} if capability(runtime.device)[0] in (9, 10) else None
+
     def unsupported(self, runtime: Runtime) -> str | None:
         device = runtime.device
-        if device.type == "cpu":
-            return None
-        if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 9):
+        if device.type != "cpu" and capability(device) < (8, 9):
             found = torch.cuda.get_device_name(device) if device.type == "cuda" else f"the {device.type.upper()}"
             return f"it needs an NVIDIA GPU of compute capability 8.9 or later (RTX 40, H100), not {found}. Try int8"
         return None

@@ -1,5 +1,8 @@
 """INT8 linear layers: weights and activations are rotated alike, then scaled by output channel and by token."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,7 +10,7 @@ from torch import Tensor, nn
 from vcore.runtime import Runtime
 from vcore_quant.norm import codes_of, quantise_norms
 from vcore_quant.packed import CHUNK, Packed, frozen
-from vcore_quant.quantiser import LowBitLinear, Quantiser, Source, gelu
+from vcore_quant.quantiser import LowBitLinear, Quantiser, Source, capability, gelu
 from vcore_quant.scaled import Scaled, group_for, quantise, reverse_groups
 from vcore_quant.widened import pieces_of
 
@@ -50,9 +53,16 @@ class Linear(LowBitLinear):
 
 
 class INT8(Quantiser):
+    @classmethod
+    def fast(cls, runtime: Runtime) -> Mapping[str, Any] | None:
+        """Where FP8 is absent or no quicker. Turing has no fused kernels, so it gains only on float32."""
+        card = capability(runtime.device)
+        gains = card[0] in (8, 12) or (card == (7, 5) and runtime.dtype == torch.float32)
+        return {"text_encoder": False} if gains else None
+
     def unsupported(self, runtime: Runtime) -> str | None:
         device = runtime.device
-        if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) < (7, 5):
+        if (0, 0) < capability(device) < (7, 5):
             return f"it needs compute capability 7.5 or later (RTX 20, T4), not {torch.cuda.get_device_name(device)}"
         return None
 

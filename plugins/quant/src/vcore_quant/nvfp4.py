@@ -12,7 +12,7 @@ from vcore.runtime import Runtime
 from vcore_quant import fp4
 from vcore_quant.fp4 import FP4
 from vcore_quant.packed import Packed, frozen
-from vcore_quant.quantiser import LowBitLinear, Quantiser, QuantiserOptions, Source, gelu
+from vcore_quant.quantiser import LowBitLinear, Quantiser, QuantiserOptions, Source, capability, gelu
 from vcore_quant.widened import pieces_of
 
 log = logging.getLogger("vcore")
@@ -48,7 +48,7 @@ def _scaled_mm(x: Operand, weight: Operand, bias: Tensor | None) -> Tensor:
 @functools.cache
 def _multiplies_fp4(device: torch.device) -> bool:
     """Tried once against the widened product, since it depends on how PyTorch was built for the card."""
-    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (10, 0):
+    if capability(device) < (10, 0):
         return False
     numbers = torch.randn(2, 200, 256, generator=torch.Generator().manual_seed(0)).to(device)
     x, weight, bias = _operand(FP4.quantise(numbers[0])), _operand(FP4.quantise(numbers[1, :128])), numbers[0, 0, :128]

@@ -59,6 +59,11 @@ def convertible(block: nn.Module) -> Iterator[tuple[str, Source]]:
             yield place, layer
 
 
+def capability(device: torch.device) -> tuple[int, int]:
+    """An NVIDIA card's compute capability, and zero for any other device."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" and not torch.version.hip else (0, 0)
+
+
 class Quantiser(Transform):
     options_type = QuantiserOptions
     options: QuantiserOptions

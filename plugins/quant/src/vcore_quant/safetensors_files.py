@@ -174,7 +174,7 @@ def read(files: Sequence[Path]) -> dict[str, StoredTensor] | None:
     for layer in [name.removesuffix(".weight") for name in tensors if name.endswith(".weight")]:
         # The header may name layers without the prefix that the tensors have.
         spellings = (layer.split(".", dropped)[-1] for dropped in range(3))
-        mark = next((listed[name] for name in spellings if name in listed), {})
+        mark: dict[str, Any] = next((listed[name] for name in spellings if name in listed), {})
         if own := tensors.pop(f"{layer}.comfy_quant", None):
             mark = _mark(own, layer) or mark
         tensors[f"{layer}.weight"] = _layer(layer, tensors, mark)
