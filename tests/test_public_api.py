@@ -9,7 +9,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PUBLIC = """
 vcore: Cancelled Lora OutOfMemory Pipeline Stream VcoreError Video load
-vcore.attention: Attention AttentionBackend Blocks CachedPass Call Case Geometry Plan SelfAttention run_blocks
+vcore.attention: Attention AttentionBackend Blocks CachedPass Call Case Geometry Plan QKNorm SelfAttention
+    make_backend run_blocks
 vcore.checkpoint: Checkpoint
 vcore.commands: CONFIG_VERSION Flags beside counting denoise first_party_packages flag group identity on_ranks prepare
     provider read_config read_records requests_for say setting_name show
@@ -65,6 +66,7 @@ vcore_attn_sta: sliding_tile_attention
 vcore_attn_vsa: video_sparse_attention
 vcore_block_sparse: KernelChoice Tiling block_sparse_attention check_inputs choose_kernel kernel_name obstacle
     pool_tiles routed_attention three_sizes tile_inputs tile_video top_tiles with_text
+vcore_block_sparse.int8: Precision dense_int8 fast_options int8_kernel int8_obstacle quantised
 vcore_demo: FOLDER
 vcore_demo.judge: judge
 vcore_demo.scenes: Scene render

@@ -48,16 +48,13 @@ def _finetune(model):
     _train(model, "finetune")
 
 
-def _quantise(model):
-    """FP8 needs a GPU, so here it can only be found, imported and asked."""
-    import vcore
+def _tiny_decoder(model):
+    from vcore_enhance.taehv.files import write_random
+    from vcore_enhance.taehv.layout import Layout
 
-    try:
-        vcore.Pipeline(model, device="cpu", quantize="fp8")
-    except vcore.VcoreError as error:
-        assert "needs an NVIDIA GPU" in str(error), error
-    else:
-        raise AssertionError("FP8 was accepted on the CPU")
+    Path("tiny.safetensors").unlink(missing_ok=True)
+    write_random("tiny.safetensors", Layout(channels=4, widths=(16, 8, 8, 8)))
+    video("-m", model, "--decoder", "tiny.safetensors")
 
 
 def _scaffold(model):
@@ -77,14 +74,18 @@ USES = {
         *(f"--set=attention.{option}" for option in ("tile=1,2,2", "window=1,1,1", "dense_steps=0")),
     ),
     "vcore-attn-vsa": lambda model: video("-m", model, "--attention", "vsa"),
+    "vcore-attn-sage": lambda model: video("-m", model, "--attention", "sage"),
+    "vcore-enhance": _tiny_decoder,
     "vcore-cache": lambda model: video("-m", model, "--cache", "first-block"),
-    "vcore-quant": _quantise,
+    "vcore-quant": lambda model: video("-m", model, "--quantize", "int8"),
     "vcore-scaffold": _scaffold,
     "vcore-train": _finetune,
     "vcore-distill": lambda model: _train(model, "dmd2", student_interval=1, timesteps=[1000]),
 }
 """Each takes a checkpoint of some model that is left."""
 HINTS = {
+    "vcore-attn-sage": ("run", "a red ball", "--attention", "sage"),
+    "vcore-enhance": ("run", "a red ball", "--decoder", "tiny.safetensors"),
     "vcore-cache": ("run", "a red ball", "--teacache"),
     "vcore-quant": ("run", "a red ball", "--quantize", "fp8"),
     "vcore-scaffold": ("new-plugin", "absent", "--kind", "stage"),

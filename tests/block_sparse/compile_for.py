@@ -9,13 +9,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from vcore.attention import QKNorm
+from vcore.layers import HeadNorm
 from vcore_block_sparse import block_sparse_attention, dispatch, pool_tiles, tile_video, top_tiles
+from vcore_block_sparse.int8 import dense_int8, quantised
 
 shared, launch = {}, JITFunction.run
 
 
 def compile_only(kernel, *arguments, warmup, **keywords):
-    shared[kernel.__name__] = launch(kernel, *arguments, warmup=True, **keywords).metadata.shared
+    needed = launch(kernel, *arguments, warmup=True, **keywords).metadata.shared
+    shared[kernel.__name__] = max(needed, shared.get(kernel.__name__, 0))
 
 
 driver = mock.Mock(**{"get_current_device.return_value": 0})
@@ -30,4 +34,7 @@ mask = top_tiles(torch.zeros(1, 2, 1, 1), 1, "triton")
 block_sparse_attention(q, q, q, tiling, mask, kernel="triton").sum().backward()
 with torch.no_grad():
     block_sparse_attention(q, q, q, tiling, mask, coarse=coarse, gate=q, kernel="triton")
+    dense_int8(q, q, q, kernel="triton")
+    norm = QKNorm(HeadNorm(2, 128, 1e-6), HeadNorm(2, 128, 1e-6), torch.zeros(64, 64, 2))
+    quantised(q, q, q, tiling, norm, "triton", with_means=True).attend(mask, coarse, q)
 print(json.dumps(shared))

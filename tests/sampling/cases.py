@@ -6,7 +6,6 @@ import torch
 
 import vcore
 from tests.helpers import picture
-from vcore.dense import Dense
 from vcore.sampling import Guidance
 
 PROMPT, NEGATIVE = "a red ball", "a cube in the dark"
@@ -44,7 +43,6 @@ class Tiny:
     def calls(self, monkeypatch, **settings):
         """What the first layer's attention is told in each pass."""
         seen, kind = [], type(self.pipe.attention[1])
-        assert issubclass(kind, Dense)
         attend = kind.attend
 
         def spy(backend, q, k, v, call):

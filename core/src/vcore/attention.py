@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from vcore._engine.registry import make
 from vcore.errors import VcoreError
 from vcore.latents import Latents
+from vcore.layers import HeadNorm
 from vcore.options import Configurable
 from vcore.parallel import _ulysses
 from vcore.parallel.groups import ALONE, Group, shares
@@ -25,7 +27,9 @@ __all__ = [
     "Case",
     "Geometry",
     "Plan",
+    "QKNorm",
     "SelfAttention",
+    "make_backend",
     "run_blocks",
 ]
 
@@ -99,6 +103,18 @@ class Call:
     expert: int = 0
 
 
+@dataclass(frozen=True)
+class QKNorm:
+    """The norms and the rotary embedding that queries and keys have yet to go through."""
+
+    q: HeadNorm
+    k: HeadNorm
+    rope: Tensor
+
+    def __call__(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        return self.q(q.flatten(2), self.rope), self.k(k.flatten(2), self.rope)
+
+
 class AttentionBackend(Configurable, ABC):
     """A way to compute self-attention. It keeps nothing about a request on itself.
 
@@ -141,6 +157,15 @@ class AttentionBackend(Configurable, ABC):
         The text has no padding. On many GPUs there are fewer heads than the geometry's, from `call.head_offset` on.
         The inputs may be slices of one tensor, and must not be changed.
         """
+
+    def norm_and_attend(self, q: Tensor, k: Tensor, v: Tensor, norm: QKNorm, call: Call) -> Tensor:
+        """Called instead of `attend` where a backend could apply the norm in a kernel of its own."""
+        return self.attend(*norm(q, k), v, call)
+
+
+def make_backend(name: str, options: Mapping[str, Any] | None = None) -> AttentionBackend:
+    """An installed backend, for another to build on."""
+    return make("attention backend", name, options)
 
 
 Hidden = TypeVar("Hidden", Tensor, Latents)
@@ -209,8 +234,13 @@ class SelfAttention(nn.Module):
         self.layer, self.heads, self.head_dim = layer, heads, head_dim
         self.weights: nn.Module | None = None
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, hidden: Tensor | None, attention: Attention) -> Tensor:
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, hidden: Tensor | None, attention: Attention, norm: QKNorm | None = None
+    ) -> Tensor:
         backend, ranks, weights = attention.backend, attention.ranks, self.weights
+        # The norm spans all heads, so it must come before ranks share them out.
+        if norm and (ranks.size > 1 or not norm.q.on_kernel):
+            (q, k), norm = norm(q, k), None
         extra = None if weights is None or hidden is None else backend.per_token(hidden, weights)
         inputs = [q, k, v] if extra is None else [q, k, v, extra.to(q.dtype).view_as(q)]
         if ranks.size > 1 and hidden is not None:
@@ -220,7 +250,8 @@ class SelfAttention(nn.Module):
             where = attention.plan, attention.step, self.layer
             branch = attention.state, attention.negative, inputs[3] if extra is not None else None
             call = Call(*where, hidden, weights, first_head, *branch, attention.sigma, attention.expert)
-            return backend.attend(inputs[0], inputs[1], inputs[2], call)
+            q, k, v = inputs[:3]
+            return backend.norm_and_attend(q, k, v, norm, call) if norm else backend.attend(q, k, v, call)
 
         if ranks.size == 1:
             return attend(inputs, 0)

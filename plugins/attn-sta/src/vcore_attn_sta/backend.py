@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self, cast
@@ -12,14 +12,16 @@ import pydantic
 import torch
 from torch import Tensor
 
-from vcore.attention import AttentionBackend, Call, Case, Plan
+from vcore.attention import AttentionBackend, Call, Case, Plan, QKNorm
 from vcore.dense import Dense, DenseOptions
 from vcore.errors import VcoreError
 from vcore.files import user_path
 from vcore.options import Options
-from vcore_attn_sta.attention import TILE, Window, attend_in_tile_order, spans
+from vcore.runtime import Runtime
+from vcore_attn_sta.attention import TILE, Window, attend_in_tile_order, head_masks, spans
 from vcore_attn_sta.strategy import Strategy
 from vcore_block_sparse import KernelChoice, Tiling, kernel_name, obstacle, tile_video
+from vcore_block_sparse.int8 import Precision, dense_int8, fast_options, int8_kernel, int8_obstacle, quantised
 
 log = logging.getLogger("vcore")
 
@@ -51,6 +53,7 @@ class STAOptions(Options):
     dense_steps: int | None = pydantic.Field(None, ge=0)
     tile: Sizes | None = None
     kernel: KernelChoice = "auto"
+    precision: Precision = "exact"
 
     @pydantic.model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -80,6 +83,10 @@ class STA(AttentionBackend):
         self.tile: Window = own_tile or tile or TILE
         self._dense = Dense(DenseOptions(kernel="auto" if self.options.kernel in ("auto", "hopper") else "torch"))
 
+    @classmethod
+    def fast(cls, runtime: Runtime) -> Mapping[str, Any] | None:
+        return fast_options(runtime)
+
     def for_training(self) -> "STA":
         """No step stays dense, in training or in the export."""
         options = self.options
@@ -96,10 +103,11 @@ class STA(AttentionBackend):
     def unsupported(self, case: Case) -> str | None:
         if self._strategy and (why := self._strategy.misfit(case, self.tile)):
             return f"the strategy {self.options.strategy} {why}"
-        return obstacle(case, self.tile, self.options.kernel)
+        why = int8_obstacle(case, self.options.kernel) if self.options.precision == "int8" else None
+        return why or obstacle(case, self.tile, self.options.kernel)
 
     def kernel(self, case: Case) -> str:
-        return kernel_name(case, self.options.kernel)
+        return (int8_kernel if self.options.precision == "int8" else kernel_name)(case, self.options.kernel)
 
     def _uniform(self, case: Case, whole: Window) -> Strategy:
         geometry, options = case.geometry, self.options
@@ -118,13 +126,28 @@ class STA(AttentionBackend):
 
     def warm_up(self, heads: int, head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
         self._dense.warm_up(heads, head_dim, device, dtype)
-        x = torch.zeros(1, math.prod(self.tile), 1, head_dim, device=device, dtype=dtype)
-        attend_in_tile_order(x, x, x, tile_video(self.tile, self.tile, device), [(1, 1, 1)], None, self.options.kernel)
+        x = torch.zeros(1, math.prod(self.tile), heads, head_dim, device=device, dtype=dtype)
+        self._in_windows(x, x, x, tile_video(self.tile, self.tile, device), [(1, 1, 1)], None)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
+        return self.norm_and_attend(q, k, v, None, call)
+
+    def norm_and_attend(self, q: Tensor, k: Tensor, v: Tensor, norm: QKNorm | None, call: Call) -> Tensor:
         plan = cast(STAPlan, call.plan)
         whole = plan.tiling.tile_grid
         windows = plan.strategy.windows[call.step][call.layer][call.head_offset : call.head_offset + q.shape[2]]
-        if all(spans(window, whole) == whole for window in set(windows)):
-            return self._dense.attend(q, k, v, call)
-        return attend_in_tile_order(q, k, v, plan.tiling, windows, None, self.options.kernel)
+        if any(spans(window, whole) != whole for window in set(windows)):
+            return self._in_windows(q, k, v, plan.tiling, windows, norm)
+        if self.options.precision == "int8":
+            return dense_int8(q, k, v, norm, self.options.kernel)
+        q, k = norm(q, k) if norm else (q, k)
+        return self._dense.attend(q, k, v, call)
+
+    def _in_windows(
+        self, q: Tensor, k: Tensor, v: Tensor, tiling: Tiling, windows: Sequence[Window], norm: QKNorm | None
+    ) -> Tensor:
+        if self.options.precision == "int8":
+            mask = head_masks(windows, tiling.tile_grid, tiling.visible_tiles, tiling.tiles, q.device)
+            return quantised(q, k, v, tiling, norm, self.options.kernel).attend(mask)
+        q, k = norm(q, k) if norm else (q, k)
+        return attend_in_tile_order(q, k, v, tiling, windows, None, self.options.kernel)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vcore.attention import QKNorm
 from vcore.errors import VcoreError
 from vcore_block_sparse import (
     KernelChoice,
@@ -21,6 +22,7 @@ from vcore_block_sparse import (
     top_tiles,
     with_text,
 )
+from vcore_block_sparse.int8 import quantised
 
 TILE = (4, 4, 4)
 Budget = Literal["tiles", "tokens"]
@@ -49,6 +51,19 @@ def select(q: Tensor, k: Tensor, tiling: Tiling, kept: int, kernel: str) -> Tens
     return with_text(mask, tiling) if tiling.tiles > tiling.video_tiles else mask
 
 
+def _coarse_and_mask(
+    means: Sequence[Tensor], tiling: Tiling, kept: int, scale: float | None, kernel: str
+) -> tuple[Tensor | None, Tensor]:
+    """From the tiles' mean queries, keys and, if the coarse term is wanted, values."""
+    video, coarse = tiling.video_tiles, None
+    q, k, *v = (x[:, :video].transpose(1, 2) for x in means)
+    if v:
+        coarse = F.scaled_dot_product_attention(q, k, *v, scale=scale).transpose(1, 2)
+        if tiling.tiles > video:
+            coarse = F.pad(coarse, (0, 0, 0, 0, 0, tiling.tiles - video))  # Text queries get no coarse term.
+    return coarse, select(q, k, tiling, kept, kernel)
+
+
 def attend_in_tile_order(
     q: Tensor,
     k: Tensor,
@@ -61,18 +76,20 @@ def attend_in_tile_order(
     with_coarse: bool = True,
 ) -> Tensor:
     """Leaving out the coarse term is what a gate of zeros does."""
-    kernel, video = choose_kernel(kernel, q.device, q.dtype, q.shape[-1]), tiling.video_tiles
-
-    def pooled(x: Tensor) -> Tensor:
-        return pool_tiles(x, tiling, kernel)[:, :video].transpose(1, 2)
-
-    pooled_q, pooled_k, coarse = pooled(q), pooled(k), None
-    if with_coarse:
-        coarse = F.scaled_dot_product_attention(pooled_q, pooled_k, pooled(v), scale=scale).transpose(1, 2)
-        if tiling.tiles > video:
-            coarse = F.pad(coarse, (0, 0, 0, 0, 0, tiling.tiles - video))  # Text queries get no coarse term.
-    mask = select(pooled_q, pooled_k, tiling, kept, kernel)
+    kernel = choose_kernel(kernel, q.device, q.dtype, q.shape[-1])
+    means = [pool_tiles(x, tiling, kernel) for x in ((q, k, v) if with_coarse else (q, k))]
+    coarse, mask = _coarse_and_mask(means, tiling, kept, scale, kernel)
     return block_sparse_attention(q, k, v, tiling, mask, coarse=coarse, gate=gate, scale=scale, kernel=kernel)
+
+
+def attend_in_int8(
+    q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, tiling: Tiling, kept: int, norm: QKNorm | None, kernel: str
+) -> Tensor:
+    """The fine branch alone is in 8 bits. Without a gate there is no coarse term."""
+    inputs = quantised(q, k, v, tiling, norm, kernel, with_means=True)
+    means = inputs.means()[: 2 if gate is None else 3]
+    coarse, mask = _coarse_and_mask(means, tiling, kept, None, choose_kernel(kernel, q.device, q.dtype, q.shape[-1]))
+    return inputs.attend(mask, coarse, gate)
 
 
 def video_sparse_attention(

@@ -50,6 +50,11 @@ class Tiling:
     def tiles(self) -> int:
         return len(self.starts) - 1
 
+    @functools.cached_property
+    def counts(self) -> tuple[int, ...]:
+        """The tokens in each tile."""
+        return tuple(self.starts.diff().tolist())
+
 
 def _whole(value: Any) -> int | None:
     """Under torch.compile this also makes a size constant, so that another one compiles anew."""

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vcore.attention import Attention, Geometry, SelfAttention
+from vcore.attention import Attention, Geometry, QKNorm, SelfAttention
 from vcore.embeddings import rope_table, timestep_features
 from vcore.layers import AddNorm, CrossAttention, FeedForward, HeadNorm
 from vcore.parts import DiT
@@ -73,9 +73,8 @@ class Block(nn.Module):
         self.ffn = FeedForward(width, config.ffn_dim)
 
     def self_attention(self, h: Tensor, rope: Tensor, attention: Attention) -> Tensor:
-        q, k, v = self.qkv(h).chunk(3, -1)
-        q, k = self.q_norm(q, rope), self.k_norm(k, rope)
-        return self.out(self.attend(q, k, v.view_as(k), h, attention).flatten(2))
+        q, k, v = self.qkv(h).unflatten(-1, (3, self.q_norm.heads, -1)).unbind(2)
+        return self.out(self.attend(q, k, v, h, attention, QKNorm(self.q_norm, self.k_norm, rope)).flatten(2))
 
     def cross_attention(self, h: Tensor, context: Context, attention: Attention) -> Tensor:
         q = self.cross_q_norm(self.cross_q(h))

@@ -1,15 +1,19 @@
 """Block-causal attention: a block of frames sees itself and earlier frames, at once or through a KV cache."""
 
 import itertools
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 import pydantic
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from vcore.attention import Call, Case
-from vcore.dense import Dense, DenseOptions, dense_attention
+from vcore.attention import AttentionBackend, Call, Case, make_backend
+from vcore.dense import DenseOptions
+from vcore.errors import VcoreError
+from vcore.options import Options
+from vcore.runtime import Runtime
 
 CLIP_FRAMES = "clip frames"
 """A sampler that goes block by block puts the clip's length under this key of the attention's state."""
@@ -24,6 +28,7 @@ class CausalOptions(DenseOptions):
     first_block: PositiveInt | None = None
     window: PositiveInt | None = None
     sink: NonNegativeInt = 0
+    precision: Literal["exact", "int8"] = "exact"
 
     @pydantic.model_validator(mode="after")
     def _fits(self) -> Self:
@@ -55,24 +60,44 @@ class CausalOptions(DenseOptions):
         return min(self.window or frames, frames)
 
 
-class Causal(Dense):
+class Causal(AttentionBackend):
+    """It picks each block's keys, and leaves the attention itself to `dense` or, in 8 bits, to `sage`."""
+
     options_type = CausalOptions
     options: CausalOptions
+    reads_hidden = False
+
+    def __init__(self, options: Options | None = None) -> None:
+        super().__init__(options)
+        name = "sage" if self.options.precision == "int8" else "dense"
+        self._unmasked = make_backend(name, {"kernel": self.options.kernel})
+
+    @classmethod
+    def fast(cls, runtime: Runtime) -> Mapping[str, Any] | None:
+        try:
+            return None if make_backend("sage").fast(runtime) is None else {"precision": "int8"}
+        except VcoreError:  # It is not installed.
+            return None
 
     def unsupported(self, case: Case) -> str | None:
-        return "it has no place for text tokens in self-attention" if case.geometry.text_length else None
+        if case.geometry.text_length:
+            return "it has no place for text tokens in self-attention"
+        return self._unmasked.unsupported(case)
 
     def kernel(self, case: Case) -> str:
-        return f"{super().kernel(case)}, block by block"
+        return f"{self._unmasked.kernel(case)}, block by block"
+
+    def warm_up(self, heads: int, head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
+        self._unmasked.warm_up(heads, head_dim, device, dtype)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
         by_frame = [x.unflatten(1, (call.plan.case.geometry.grid[0], -1)) for x in (q, k, v)]
         if CLIP_FRAMES not in call.state and ROLLOUT not in call.state:
-            return self._whole(*by_frame)
+            return self._whole(by_frame[0], by_frame[1], by_frame[2], call)
         k, v = (self._remembered if ROLLOUT in call.state else self._cached)(by_frame[1:], call).flatten(2, 3)
-        return dense_attention(q, k, v, self.options.kernel)
+        return self._unmasked.attend(q, k, v, call)
 
-    def _whole(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _whole(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
         """All of [batch, frames, tokens, heads, head_dim]. No mask is made, and hidden frames cost nothing."""
 
         def taken(x: Tensor, *runs: range) -> Tensor:
@@ -81,7 +106,7 @@ class Causal(Dense):
 
         seen = ((block, self.options.visible(block.stop)) for block in self.options.blocks(q.shape[1]))
         inputs = ((taken(q, own), taken(k, *runs), taken(v, *runs)) for own, runs in seen)
-        return torch.cat([dense_attention(*block, self.options.kernel) for block in inputs], 1)
+        return torch.cat([self._unmasked.attend(*block, call) for block in inputs], 1)
 
     def _cached(self, new: list[Tensor], call: Call) -> Tensor:
         """The keys and values that a block sees, stacked. Every pass writes the block's own over its slots."""

@@ -1,0 +1,250 @@
+// Attention in 8-bit integers on Hopper, dense or under a mask between tiles. granules.py describes the inputs.
+//
+// A block stays on its multiprocessor and holds TEAMS teams, which take jobs from a counter. A job is up to
+// 64 GROUPS queries of one head. One warp of a team walks the mask's row and fills a ring with steps of 8 granules;
+// its GROUPS warpgroups take 64 queries each. While one does its softmax, the others have the tensor cores.
+
+constexpr int DIM = 128, STEP = 8, GRANULE = 16 * DIM, TILE = STEP * GRANULE, QUERIES = 64 * DIM;
+// Beside a step's keys and values lie its granules' notes, its header and its two barriers.
+constexpr int NOTE = 32, SMALL = STEP * NOTE + 32, WORKERS = TEAMS * GROUPS;
+constexpr float LOG2_255 = 7.99435344f;
+
+// With one tile there are no `starts` or `runs`. `mask`, `gate` and `coarse` may be null too.
+struct Inputs {
+  const uint4* q;
+  const float* q_scales;
+  const char *k, *v, *notes;
+  const float* v_ranges;
+  const unsigned char* mask;
+  const int *starts, *runs;
+  const u32 *gate, *coarse;
+  u32* out;
+  int* counter;
+  int jobs, run_count, heads, queries, granules, tiles, batch_rows, head_rows;
+};
+
+// The queries of a job.
+struct Run {
+  int tile, start, rows;
+  DEVICE Run(const Inputs& in, int job) : tile(0), start(job % in.run_count * 64 * GROUPS), rows(min(in.queries - start, 64 * GROUPS)) {
+    if (const int* own = in.runs + job % in.run_count * 3; in.runs) tile = own[0], start = own[1], rows = own[2];
+  }
+};
+
+struct Stage {
+  u32 keys, notes;
+  int parity;
+  DEVICE Stage(int team, u32 j)
+      : keys(shared_base() + (team * STAGES + j % STAGES) * 2 * TILE),
+        notes(shared_base() + TEAMS * STAGES * 2 * TILE + WORKERS * QUERIES + (team * STAGES + j % STAGES) * SMALL),
+        parity(j / STAGES % 2) {}
+  DEVICE u32 values() const { return keys + TILE; }
+  // The job, or -1 if none is left; then the number of granules, with LAST in a job's last step.
+  DEVICE u32 header() const { return notes + STEP * NOTE; }
+  DEVICE u32 full() const { return header() + 16; }
+  DEVICE u32 empty() const { return header() + 24; }
+};
+constexpr int LAST = 16;
+
+DEVICE int read_shared(u32 address) {
+  int value;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  return value;
+}
+
+// Two weights, rounded to bytes, below the low half of `above`.
+DEVICE u32 two_bytes(float low, float high, u32 above) {
+  u32 word;
+  asm("{ .reg .s32 a, b; cvt.rni.s32.f32 a, %2; cvt.rni.s32.f32 b, %1; cvt.pack.sat.u8.s32.b32 %0, a, b, %3; }"
+      : "=r"(word) : "f"(low), "f"(high), "r"(above));
+  return word;
+}
+
+DEVICE void load(const Inputs& in, int team) {
+  const int lane = threadIdx.x % 32;
+  for (u32 j = 0;; ++j) {
+    const int job = __shfl_sync(~0u, lane == 0 ? atomicAdd(in.counter, 1) : 0, 0);
+    Stage stage(team, j);
+    int filled = 0;
+    auto publish = [&](int flag) {
+      if (lane != 0) return;
+      asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(stage.header()), "r"(job < in.jobs ? job : -1), "r"(filled | flag) : "memory");
+      arrive_expecting(stage.full(), filled * (2 * GRANULE + NOTE));
+    };
+    wait(stage.empty(), 1 - stage.parity);
+    if (job >= in.jobs) return publish(LAST);
+
+    const int head = job / in.run_count;
+    const i64 row = i64(head / in.heads * in.batch_rows + head % in.heads * in.head_rows + Run(in, job).tile) * in.tiles;
+    _Pragma("unroll 1") for (int first = 0; first < in.tiles; first += 32) {
+      const int tile = min(first + lane, in.tiles - 1);
+      const int start = in.starts ? in.starts[tile] : 0, end = in.starts ? in.starts[tile + 1] : in.granules;
+      u32 seen = __ballot_sync(~0u, first + lane < in.tiles && (!in.mask || in.mask[row + tile]));
+      _Pragma("unroll 1") for (; seen; seen &= seen - 1) {
+        const int owner = __ffs(seen) - 1, to = __shfl_sync(~0u, end, owner);
+        _Pragma("unroll 1") for (int from = __shfl_sync(~0u, start, owner); from < to;) {
+          // A full step is published only once it is known not to be the last.
+          if (filled == STEP) {
+            publish(0);
+            stage = Stage(team, ++j), filled = 0;
+            wait(stage.empty(), 1 - stage.parity);
+          }
+          const int count = min(to - from, STEP - filled);
+          const i64 at = head * in.granules + from;
+          if (lane == 0) {
+            copy_bytes(stage.keys + filled * GRANULE, in.k + at * GRANULE, count * GRANULE, stage.full());
+            copy_bytes(stage.values() + filled * GRANULE, in.v + at * GRANULE, count * GRANULE, stage.full());
+            copy_bytes(stage.notes + filled * NOTE, in.notes + at * NOTE, count * NOTE, stage.full());
+          }
+          from += count, filled += count;
+        }
+      }
+    }
+    publish(LAST);
+    __syncwarp();
+  }
+}
+
+// Each thread holds two rows of an accumulator.
+DEVICE int own_row(int r) { return threadIdx.x / 32 % (4 * GROUPS) * 16 + threadIdx.x % 32 / 4 + 8 * r; }
+
+// A job's queries go to `tile` with the 128-byte swizzle. Rows past its end repeat the last.
+DEVICE void fetch_queries(const Inputs& in, int job, int group, u32 tile, float (&scales)[2]) {
+  const Run run(in, job);
+  const i64 first = i64(job / in.run_count) * in.queries + run.start;
+  const int last = run.rows - 1, piece = threadIdx.x % 8, row = threadIdx.x % 128 / 8;
+  meet(1 + group, 128);
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const uint4* from = in.q + (first + min(group % GROUPS * 64 + row + 16 * i, last)) * 8 + piece;
+    copy_16(tile + (row + 16 * i) * 128 + (piece ^ row % 8) * 16, from, true);
+  }
+  UNROLL for (int r = 0; r < 2; ++r) scales[r] = in.q_scales[first + min(own_row(r), last)];
+  finish_copies();
+  fence_async();
+  meet(1 + group, 128);
+}
+
+DEVICE void store(const Inputs& in, int job, const float (&o)[DIM / 2], const float (&total)[2]) {
+  const Run run(in, job);
+  const int quad = threadIdx.x % 4, both = job / in.run_count, batch = both / in.heads, head = both % in.heads;
+  const float4* ranges = (const float4*)in.v_ranges + both * (DIM / 2) + quad;
+  const u32* pooled = in.coarse + ((i64(batch) * in.tiles + run.tile) * in.heads + head) * (DIM / 2) + quad;
+  UNROLL for (int r = 0; r < 2; ++r) {
+    const float sum = row_sum(total[r]), any = sum != 0, inverse = any ? 1 / sum : 0;
+    if (own_row(r) >= run.rows) continue;
+    const i64 word = ((i64(batch) * in.queries + run.start + own_row(r)) * in.heads + head) * (DIM / 2) + quad;
+    u32 gates[DIM / 8], added[DIM / 8];
+    UNROLL for (int i = 0; i < DIM / 8; ++i) {
+      gates[i] = in.gate ? __ldg(in.gate + word + 4 * i) : pack(1, 1);
+      added[i] = in.coarse ? __ldg(pooled + 4 * i) : 0;
+    }
+    UNROLL for (int i = 0; i < DIM / 8; ++i) {
+      const float4 range = __ldg(ranges + 4 * i);
+      const float2 g = unpack(gates[i]), c = unpack(added[i]);
+      in.out[word + 4 * i] = pack(o[4 * i + 2 * r] * inverse * range.x + any * range.y + g.x * c.x,
+                                  o[4 * i + 2 * r + 1] * inverse * range.z + any * range.w + g.y * c.y);
+    }
+  }
+}
+
+// One step of one warpgroup. In granule g, a thread has the logits at(g, r, 0 to 3) of four keys that share a scale.
+DEVICE void step(const Stage& stage, int count, u32 queries, const float (&q_scale)[2], float (&o)[DIM / 2],
+                 float (&peak)[2], float (&total)[2]) {
+  auto at = [](int g, int r, int e) { return 8 * g + e / 2 * 4 + 2 * r + e % 2; };
+  const u32 notes = stage.notes + threadIdx.x % 4 * 8;
+  int products[64];
+  const u64 q = descriptor(queries, 16, 1024, true), k = descriptor(stage.keys, 16, 1024, true);
+  mma_begin();
+  UNROLL for (int i = 0; i < DIM / 32; ++i) mma8(products, q + 2 * i, k + 2 * i, i > 0);
+  mma_commit();
+  float k_scale[STEP], s[64], weight[2];
+  UNROLL for (int g = 0; g < STEP; ++g) k_scale[g] = __int_as_float(read_shared(notes + g * NOTE));
+  mma_wait<0>();
+  pin(products);
+  UNROLL for (int i = 0; i < 64; ++i) s[i] = products[i];
+  if (count < STEP) UNROLL for (int g = 1; g < STEP; ++g) {
+    if (g < count) continue;
+    k_scale[g] = 1;
+    UNROLL for (int i = 0; i < 8; ++i) s[8 * g + i] = -INFINITY;
+  }
+
+  float top[2];
+  UNROLL for (int r = 0; r < 2; ++r) {
+    top[r] = -INFINITY;
+    UNROLL for (int g = 0; g < STEP; ++g) {
+      const float best = fmaxf(fmaxf(s[at(g, r, 0)], s[at(g, r, 1)]), fmaxf(s[at(g, r, 2)], s[at(g, r, 3)]));
+      top[r] = fmaxf(top[r], best * k_scale[g]);
+    }
+    top[r] = row_max(top[r]) * q_scale[r];
+  }
+  // A step may weigh up to 2^24 times the reference, so that the output seldom has to be rescaled.
+  if (__any_sync(~0u, top[0] > peak[0] + 24 || top[1] > peak[1] + 24)) UNROLL for (int r = 0; r < 2; ++r) {
+    const float higher = fmaxf(peak[r], top[r]), decay = exp2f(peak[r] - higher);
+    peak[r] = higher, total[r] *= decay;
+    UNROLL for (int i = 2 * r; i < DIM / 2; i += 4) o[i] *= decay, o[i + 1] *= decay;
+  }
+
+  u32 p[STEP / 2][4], sums[2] = {};
+  UNROLL for (int g = 0; g < STEP; ++g) {
+    const u32 real = read_shared(notes + g * NOTE + 4);
+    UNROLL for (int r = 0; r < 2; ++r) {
+      auto level = [&](int e) { return exp2f(s[at(g, r, e)] * (k_scale[g] * q_scale[r]) + (LOG2_255 - top[r])); };
+      const u32 word = two_bytes(level(0), level(1), two_bytes(level(2), level(3), 0));
+      p[g / 2][g % 2 * 2 + r] = word;
+      asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sums[r]) : "r"(word), "r"(real));
+    }
+  }
+
+  // In two halves of the channels, so that the first is added up while the second is multiplied.
+  int read[2][DIM / 4];
+  const u64 v = descriptor(stage.values(), GRANULE, 128, false);
+  mma_begin();
+  UNROLL for (int half = 0; half < 2; ++half) {
+    UNROLL for (int i = 0; i < STEP / 2; ++i) mma8_unsigned(read[half], p[i], v + (2 * i * GRANULE + half * GRANULE / 2) / 16, i > 0);
+    mma_commit();
+  }
+  UNROLL for (int r = 0; r < 2; ++r) weight[r] = exp2f(top[r] - peak[r]), total[r] += weight[r] * int(sums[r]);
+  mma_wait<1>();
+  pin(read[0]);
+  UNROLL for (int i = 0; i < DIM / 4; ++i) o[i] += weight[i / 2 % 2] * read[0][i];
+  mma_wait<0>();
+  pin(read[1]);
+  if (threadIdx.x % 32 == 0) arrive(stage.empty());
+  UNROLL for (int i = 0; i < DIM / 4; ++i) o[DIM / 4 + i] += weight[i / 2 % 2] * read[1][i];
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) int8_attention(const __grid_constant__ Inputs in) {
+  if (threadIdx.x < TEAMS * STAGES) {
+    const Stage stage(threadIdx.x / STAGES, threadIdx.x % STAGES);
+    barrier_init(stage.full(), 1), barrier_init(stage.empty(), 4 * GROUPS), fence_async();
+  }
+  const int group = warpgroup();
+  __syncthreads();
+  if (group == WORKERS) {
+    give_up_registers<WORKERS == 3 ? 32 : 40>();
+    const int team = __shfl_sync(~0u, threadIdx.x / 32 % 4, 0);
+    if (team < TEAMS) load(in, team);
+    return;
+  }
+
+  take_registers<WORKERS == 3 ? 160 : 232>();
+  const int team = group / GROUPS;
+  const u32 queries = shared_base() + TEAMS * STAGES * 2 * TILE + group * QUERIES;
+  for (u32 j = 0;;) {
+    const Stage first(team, j);
+    wait(first.full(), first.parity);
+    const int job = __shfl_sync(~0u, read_shared(first.header()), 0);
+    if (job < 0) return;
+    float o[DIM / 2] = {}, peak[2] = {-INFINITY, -INFINITY}, total[2] = {}, q_scale[2];
+    fetch_queries(in, job, group, queries, q_scale);
+    int header;
+    do {
+      const Stage stage(team, j++);
+      wait(stage.full(), stage.parity);
+      header = __shfl_sync(~0u, read_shared(stage.header() + 4), 0);
+      if (header != LAST) step(stage, header % LAST, queries, q_scale, o, peak, total);
+      else if (threadIdx.x % 32 == 0) arrive(stage.empty());
+    } while (header < LAST);
+    store(in, job, o, total);
+  }
+}

@@ -1,0 +1,121 @@
+"""8-bit attention in Triton, for cards from Ampere on.
+
+Triton multiplies only signed bytes, so here the softmax weights have 127 levels, and a scale for each 64 keys.
+"""
+
+import functools
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vcore_block_sparse.int8.granules import GRANULE, granule_starts, run_table
+from vcore_block_sparse.int8.quantise import Packed, own_run, to_byte
+from vcore_block_sparse.key_lists import key_lists
+
+_WHOLE, _LOG2_127 = 4, tl.constexpr(math.log2(127))
+TUNING = {"STEP": 4, "num_stages": 3, "PERMUTE": False}
+ROWS = None
+
+
+@triton.jit
+def _granules(list_ptr, place, length, whole, rest_at):
+    """The granules at places in a list of `key_lists`, whose blocks are 4 granules. Later places repeat the last."""
+    place = tl.minimum(place, length - 1)
+    if list_ptr is not None:
+        listed = tl.load(list_ptr + tl.where(place < whole, 2 + place // 4, rest_at + place - whole))
+        place = listed + tl.where(place < whole, place % 4, 0)
+    return place
+
+
+@triton.jit(do_not_specialize=["queries", "granules", "tiles", "batch_rows", "head_rows", "width", "rest_at"])
+def _attend(
+    q_ptr, q_scales_ptr, k_ptr, v_ptr, notes_ptr, ranges_ptr, coarse_ptr, gate_ptr, out_ptr, runs_ptr, list_ptr,
+    queries, granules, tiles, batch_rows, head_rows, width, rest_at,
+    DIM: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, PERMUTE: tl.constexpr,
+):  # fmt: skip
+    head, heads, batch = tl.program_id(1), tl.num_programs(1), tl.program_id(2).to(tl.int64)
+    both, channel = batch * heads + head, tl.arange(0, DIM)
+    tile, start, count = own_run(runs_ptr, queries, ROWS)
+    mine = tl.arange(0, ROWS) < count
+    query = start + tl.where(mine, tl.arange(0, ROWS), 0)
+    q = tl.load(q_ptr + (both * queries + query[:, None]) * DIM + channel[None, :])
+    q_scale = tl.load(q_scales_ptr + both * queries + query)
+    whole, length = 0, granules
+    if list_ptr is not None:
+        list_ptr += (batch * batch_rows + head * head_rows + tile) * width
+        whole = 4 * tl.load(list_ptr)
+        length = whole + tl.load(list_ptr + 1)
+
+    k_ptr += both * granules * 16 * DIM
+    v_ptr += both * granules * 16 * DIM
+    notes_ptr += both * granules * 8
+    slot, group = tl.arange(0, 16 * STEP), tl.arange(0, 4 * STEP)
+    row = slot % 16 if PERMUTE else slot % 4 // 2 * 8 + slot % 16 // 4 * 2 + slot % 2
+    k_at = row[:, None] * DIM + ((channel // 16)[None, :] ^ (row % (DIM // 16))[:, None]) * 16 + channel[None, :] % 16
+    v_at = tl.arange(0, DIM // 2)[None, :] * 16 + slot[:, None] % 16
+    peak, total = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
+    # In two halves of the channels: before Hopper, Triton would split a wide product's columns among the warps.
+    left, right = tl.zeros((ROWS, DIM // 2), tl.float32), tl.zeros((ROWS, DIM // 2), tl.float32)
+    for first in range(0, length, STEP):
+        granule = _granules(list_ptr, first + slot // 16, length, whole, rest_at)
+        k_here = tl.max_contiguous(tl.multiple_of(granule[:, None] * 16 * DIM + k_at, (1, 16)), (1, 16))
+        products = tl.dot(q, tl.load(k_ptr + k_here).T).to(tl.float32)
+        # From the keys' rows to [ROWS, granule, group, slot], which moves nothing between threads.
+        if PERMUTE:
+            products = tl.permute(tl.reshape(products, (ROWS, STEP, 2, 4, 2)), (0, 1, 3, 2, 4))
+        products = tl.reshape(products, (ROWS, 4 * STEP, 4))
+        note_ptr = notes_ptr + _granules(list_ptr, first + group // 4, length, whole, rest_at) * 8 + group % 4 * 2
+        k_scale, real = tl.split(tl.load(note_ptr[:, None] + tl.arange(0, 2)[None, :]))
+        real = tl.where(first + group // 4 < length, real.to(tl.int32, bitcast=True) * 255, 0)
+        real = (real[:, None] >> (8 * tl.arange(0, 4)[None, :])) & 255
+        top = tl.max(tl.max(products, 2) * k_scale[None, :], 1) * q_scale
+        logits = products * (q_scale[:, None] * k_scale[None, :])[:, :, None] - (top - _LOG2_127)[:, None, None]
+        levels = tl.reshape(to_byte(tl.minimum(tl.exp2(logits), 127.0)) & real[None, :, :], (ROWS, 16 * STEP))
+        v_here = tl.max_contiguous(tl.multiple_of(granule[:, None] * 16 * DIM + v_at, (16, 1)), (16, 1))
+        higher = tl.maximum(peak, top)
+        decay, weight, peak = tl.exp2(peak - higher), tl.exp2(top - higher), higher
+        total = total * decay + tl.sum(levels, 1).to(tl.float32) * weight
+        levels, decay, weight = levels.to(tl.int8), decay[:, None], weight[:, None]
+        left = left * decay + tl.dot(levels, tl.load(v_ptr + v_here)).to(tl.float32) * weight
+        right = right * decay + tl.dot(levels, tl.load(v_ptr + 8 * DIM + v_here)).to(tl.float32) * weight
+
+    for half in tl.static_range(2):
+        column = half * (DIM // 2) + tl.arange(0, DIM // 2)[None, :]
+        range_ptr = ranges_ptr + (both * DIM + column) * 2
+        scale, centre = tl.load(range_ptr), tl.load(range_ptr + 1)
+        out = (right if half else left) * (1 / tl.maximum(total, 1.0))[:, None] * scale
+        out += tl.where(total[:, None] == 0, 0.0, centre)
+        at = ((batch * queries + query[:, None]) * heads + head) * DIM + column
+        if coarse_ptr is not None:
+            coarse = tl.load(coarse_ptr + ((batch * tiles + tile) * heads + head) * DIM + column).to(tl.float32)
+            out += coarse if gate_ptr is None else coarse * tl.load(gate_ptr + at).to(tl.float32)
+        tl.store(out_ptr + at, out, mine[:, None])
+
+
+@functools.lru_cache(maxsize=64)
+def _list_sizes(counts: tuple[int, ...]) -> tuple[int, int, int, int, int]:
+    """As `Tiling.sizes`, with granules for tokens."""
+    granules = [-(-count // GRANULE) for count in counts]
+    return _WHOLE, max(granules), 0, sum(n // _WHOLE for n in granules), sum(n % _WHOLE for n in granules)
+
+
+def attend(
+    packed: Packed,
+    counts: tuple[tuple[int, ...], tuple[int, ...]],
+    mask: Tensor | None,
+    coarse: Tensor | None,
+    gate: Tensor | None,
+    out: Tensor,
+) -> None:
+    (batch, queries, heads, dim), lists, numbers = out.shape, None, (0, 0, 0, 0)
+    if mask is not None:
+        lists, (*numbers, _) = key_lists(mask, granule_starts(counts[1], out.device), _list_sizes(counts[1]))
+    rows = ROWS or (128 if counts[0][0] >= 128 else 64)
+    jobs, count = run_table(counts[0], rows, out.device)
+    _attend[count, heads, batch](
+        packed.q, packed.q_scales, packed.k, packed.v, packed.notes, packed.v_ranges, coarse, gate, out, jobs, lists,
+        queries, packed.k.shape[2], len(counts[1]), *numbers, dim, rows, **TUNING, num_warps=rows // 16,
+        enable_fp_fusion=True,
+    )  # fmt: skip
