@@ -9,11 +9,12 @@ from vcore.decoding import exact_convolutions
 from vcore.hopper import compiler
 from vcore.layers import fuse
 from vcore_wan.vae import causal_conv, int8
-from vcore_wan.vae.layers import Activate, Conv, Deferred, DoubleSize, Sum
+from vcore_wan.vae.layers import Activate, Conv, Deferred, DoubleSize, Planes, Sum
 
 needs_hopper = pytest.mark.skipif(not hopper.available(torch.device(DEVICE)), reason="needs a Hopper GPU")
 # More than a tile each way, and no multiple of one.
 SIZE = 19, 21
+MODES = "INT8", "DOUBLES", "PAIRS"
 
 
 @pytest.fixture(autouse=True)
@@ -41,9 +42,9 @@ def noise(*shape, dtype=torch.bfloat16):
 
 
 def assert_close(actual, expected, what):
-    """For [frames, height, width, channels], or a list of planes. INT8 may round the other way now and then."""
-    if isinstance(actual, list):
-        actual = torch.stack(actual).movedim(1, 3).flatten(3)
+    """For [frames, height, width, channels], or planes. INT8 may round the other way now and then."""
+    if isinstance(actual, Planes):
+        actual = torch.stack(actual.frames).movedim(1, 3).flatten(3)
     assert actual.dtype == expected.dtype, what
     limit = 0.02 if actual.dtype == torch.int8 else 2 * torch.finfo(actual.dtype).eps
     if not (found := error(actual, expected)) < limit:
@@ -73,8 +74,9 @@ def assert_kernel_matches(convolve, layers, following):
 @pytest.mark.parametrize("channels", [96, 384])
 def test_the_norm_alone(channels, is_int8):
     norm, x = norm_of(channels, is_int8), noise(2, *SIZE, channels)
-    expected = norm.window(Sum(x), {}, False)[2:]
-    assert_close(causal_conv.norm_planes(x, norm.gamma, norm.gain), expected, "the activated frames")
+    expected = norm.window(Sum(x), {}, False)
+    fuse(norm)
+    assert_close(norm.window(Sum(x), {}, False), expected, "the activated frames")
 
 
 @pytest.mark.gpu
@@ -124,17 +126,31 @@ def test_a_doubling_with_its_skip_and_norm(outputs, phases, is_int8):
     assert_kernel_matches(lambda: double(x, skip), [double], norm_of(outputs, is_int8))
 
 
+@pytest.mark.gpu
+@needs_hopper
+@pytest.mark.parametrize(("outputs", "counts"), [(256, [1, 2, 4]), (96, [3, 1])], ids=str)
+def test_frames_in_pairs(outputs, counts):
+    norm, conv = norm_of(64, False), filled(Conv(64, outputs, pairs=True))
+    norm.pairs = True
+    conv.prepare(torch.bfloat16)
+    caches = {True: {}, False: {}}
+
+    def convolve():
+        y = conv(norm.window(Sum(x), caches[norm.fused], False))
+        y.skip = skip
+        return y
+
+    for count in counts:
+        x, skip = noise(count, *SIZE, 64), noise(count, *SIZE, outputs)
+        assert_kernel_matches(convolve, [norm, conv], None)
+
+
 @pytest.mark.skipif(compiler.nvrtc() is None, reason="needs the NVRTC library")
 @pytest.mark.parametrize(
-    ("source", "dtype", "constants"),
-    [
-        (causal_conv.SOURCE, torch.bfloat16, {"BLOCK": 32, "INT8": True, "DOUBLES": False}),
-        (causal_conv.SOURCE, torch.float16, {"BLOCK": 32, "INT8": False, "DOUBLES": True}),
-        (causal_conv.NORM_SOURCE, torch.bfloat16, {}),
-    ],
+    ("name", "mode"),
+    [*(("causal_conv", mode) for mode in MODES), ("norm_planes", None), ("norm_pairs", None)],
 )
-def test_the_kernels_compile(source, dtype, constants):
-    cubin = hopper.compile_kernel(
-        source, dtype, {"THREADS": 384, "SHARED_BYTES": 227 << 10, "MAX_FRAMES": 8, **constants}
-    )
-    assert source.stem.encode() in cubin
+def test_the_kernels_compile(name, mode):
+    constants = {"THREADS": 384, "SHARED_BYTES": 227 << 10, "MAX_FRAMES": 8, "BLOCK": 32}
+    constants |= {other: other == mode for other in MODES}
+    assert name.encode() in hopper.compile_kernel(causal_conv.SOURCE.with_stem(name), torch.bfloat16, constants)

@@ -1,4 +1,4 @@
-// The end of an RMS norm, SiLU, and the planes in which `causal_conv.cu` reads the result.
+// An RMS norm, SiLU, and the planes in which `causal_conv.cu` reads the result.
 //
 // A plane holds 16 bytes of each pixel: 8 channels, or 16 in INT8. A thread has a group of 8 channels of a pixel.
 
@@ -19,6 +19,24 @@ DEVICE u32 pack_int8(float a, float b, float c, float d) {
   asm("{ .reg .u32 high; cvt.pack.sat.s8.s32.b32 high, %4, %3, 0; cvt.pack.sat.s8.s32.b32 %0, %2, %1, high; }"
       : "=r"(word) : "r"(__float2int_rn(a)), "r"(__float2int_rn(b)), "r"(__float2int_rn(c)), "r"(__float2int_rn(d)));
   return word;
+}
+
+DEVICE void unpack_group(float (&x)[8], uint4 group) {
+  const u32 words[4] = {group.x, group.y, group.z, group.w};
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const float2 pair = unpack(words[i]);
+    x[2 * i] = pair.x, x[2 * i + 1] = pair.y;
+  }
+}
+
+// One over the root mean square of a channels-last pixel, which four neighbouring threads share.
+DEVICE float norm_scale(const uint4* __restrict__ pixel, int groups) {
+  float x[8], squares = 0;
+  _Pragma("unroll 4") for (int first = 0; first < groups; first += 4) {
+    unpack_group(x, pixel[first + threadIdx.x % 4]);
+    UNROLL for (int i = 0; i < 8; ++i) squares += x[i] * x[i];
+  }
+  return rsqrtf(fmaxf(row_sum(squares), 1e-24f) / (8 * groups));
 }
 
 // `scale` is one over the pixel's root mean square.

@@ -8,11 +8,19 @@ from vcore_wan.vae import int8
 from vcore_wan.vae.layers import Activate, Cache, Conv, Layer, Norm, Pending, Pointwise
 
 
+def _norm_and_conv(inputs: int, outputs: int, is_int8: bool, several_frames: bool) -> tuple[Activate, Conv]:
+    # Pairs need a pass of the norm's own, which it has anyway if it is too wide for the convolution before it.
+    pairs = several_frames and not is_int8 and inputs > 192 and inputs % 32 == 0
+    return Activate(inputs, pairs), Conv(inputs, outputs, is_int8, pairs)
+
+
 class ResBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int, is_int8: bool = False) -> None:
+    """`several_frames` says that all chunks but the first have more than one."""
+
+    def __init__(self, inputs: int, outputs: int, is_int8: bool = False, several_frames: bool = False) -> None:
         super().__init__()
-        self.norm1, self.conv1 = Activate(inputs), Conv(inputs, outputs, is_int8)
-        self.norm2, self.conv2 = Activate(outputs), Conv(outputs, outputs, is_int8)
+        self.norm1, self.conv1 = _norm_and_conv(inputs, outputs, is_int8, several_frames)
+        self.norm2, self.conv2 = _norm_and_conv(outputs, outputs, is_int8, several_frames)
         self.conv_shortcut = Pointwise(inputs, outputs, 1, 1, 1) if inputs != outputs else None
 
     def quantise(self) -> None:

@@ -18,10 +18,18 @@ from vcore_wan.vae.layers import Activate, AlongTime, Cache, Conv, DoubleSize, P
 class Level(nn.Module):
     """Residual blocks at one resolution, and the doubling that leads to the next."""
 
-    def __init__(self, inputs: int, outputs: int, doubles_time: bool | None, config: VAEConfig, is_int8: bool) -> None:
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        doubles_time: bool | None,
+        several_frames: bool,
+        config: VAEConfig,
+        is_int8: bool,
+    ) -> None:
         super().__init__()
         widths = [inputs] + [outputs] * (config.num_res_blocks + 1)
-        self.blocks = nn.ModuleList(ResBlock(*pair, is_int8) for pair in itertools.pairwise(widths))
+        self.blocks = nn.ModuleList(ResBlock(*pair, is_int8, several_frames) for pair in itertools.pairwise(widths))
         self.double_time = AlongTime(outputs, 2 * outputs) if doubles_time else None
         after = outputs if config.is_residual else outputs // 2
         self.double_size = None if doubles_time is None else DoubleSize(outputs, after)
@@ -73,9 +81,9 @@ class WanDecoder(nn.Module):
         )
         inputs = [widths[0], *(width if config.is_residual else width // 2 for width in widths[:-1])]
         doubles_time = [*reversed(config.temperal_downsample), None]
-        self.levels = nn.ModuleList(
-            Level(*level, config, is_int8) for level in zip(inputs, widths, doubles_time, strict=True)
-        )
+        several_frames = [any(doubles_time[:level]) for level in range(len(widths))]
+        levels = zip(inputs, widths, doubles_time, several_frames, strict=True)
+        self.levels = nn.ModuleList(Level(*level, config, is_int8) for level in levels)
         self.norm_out, self.conv_out = Activate(widths[-1]), Conv(widths[-1], config.out_channels)
 
     def prepare(self, dtype: torch.dtype) -> None:

@@ -17,8 +17,18 @@ from vcore.layers import Fusable
 from vcore_wan.vae import causal_conv, int8
 
 Cache = dict[Any, Any]
-Window = Tensor | Sequence[Tensor]
-"""Two frames of history and the new ones. Only the Hopper kernels make and take them as a list."""
+
+
+@dataclass
+class Planes:
+    """What the Hopper kernel reads for `count` new frames: those after their history, or the terms of their pairs."""
+
+    frames: Sequence[Tensor]
+    count: int
+
+
+Window = Tensor | Planes
+"""Two frames of history and the new ones."""
 
 
 @dataclass
@@ -41,8 +51,9 @@ class Sum:
 class Deferred:
     """A `Sum` whose convolution has yet to run, so that the Hopper kernel can do the next norm as well."""
 
-    def __init__(self, conv: causal_conv.PackedConv, window: Window, skip: Tensor | None = None) -> None:
-        self.conv, self._window, self.skip = conv, list(window), skip
+    def __init__(self, conv: causal_conv.PackedConv, window: Sequence[Tensor], count: int) -> None:
+        self.conv, self._window, self._count = conv, window, count
+        self.skip: Tensor | None = None
         self._total: Tensor | None = None
 
     @property
@@ -50,7 +61,7 @@ class Deferred:
         return bool(self._window) and self.conv.block == self.conv.outputs
 
     def run(self, gamma: Tensor | None, gain: Tensor | None, keep: bool) -> list[Tensor]:
-        self._total, activated = self.conv(self._window, self.skip, gamma, gain, keep)
+        self._total, activated = self.conv(self._window, self._count, self.skip, gamma, gain, keep)
         self._window, self.skip = [], None
         return activated
 
@@ -91,14 +102,14 @@ class Layer(nn.Module):
 class Conv(Layer, Fusable):
     """A 3 x 3 x 3 convolution that keeps height and width, and uses up the two frames of history before its input."""
 
-    def __init__(self, inputs: int, outputs: int, is_int8: bool = False) -> None:
+    def __init__(self, inputs: int, outputs: int, is_int8: bool = False, pairs: bool = False) -> None:
         super().__init__(inputs, outputs, 3, 3, 3)
-        self.is_int8, self.block = is_int8, causal_conv.block_size(outputs)
+        self.is_int8, self.pairs, self.block = is_int8, pairs, causal_conv.block_size(outputs)
         self._steps: Tensor | None = None
         self._packed: causal_conv.PackedConv | None = None
 
     def extra_repr(self) -> str:
-        return f"block={self.block}, is_int8={self.is_int8}, fits_kernel={self._fits_kernel}"
+        return f"block={self.block}, is_int8={self.is_int8}, pairs={self.pairs}, fits_kernel={self._fits_kernel}"
 
     @property
     def _fits_kernel(self) -> bool:
@@ -106,25 +117,35 @@ class Conv(Layer, Fusable):
 
     def warm_up(self, device: torch.device, dtype: torch.dtype) -> None:
         if self._fits_kernel and _on_hopper(device, dtype):
-            causal_conv.kernel(device, dtype, self.block, self.is_int8, False)
+            causal_conv.kernel(device, dtype, self.block, self.is_int8, False, self.pairs)
 
     def quantise(self, gain: Tensor) -> None:
         """Before `prepare`, if `is_int8`. `gain` is that of the norm before it."""
         self.weight.data, self._steps = int8.weights(self.weight, gain)
 
     def prepare(self, dtype: torch.dtype) -> None:
+        if self.pairs and _on_hopper(self.weight.device, dtype):
+            self._pack(dtype)  # Now, so that the sums of weights are rounded only once.
         # Tensor cores want channels in eights, and the last convolution has three or twelve.
         spare, self._dtype = -len(self.weight) % 8, dtype
         weight = torch.cat([self.weight, self.weight.new_zeros(spare, *self.weight.shape[1:])])
         self.weight.data = weight.to(torch.int8 if self.is_int8 else dtype, memory_format=torch.channels_last_3d)
 
+    def _pack(self, dtype: torch.dtype) -> causal_conv.PackedConv:
+        if self._packed is None:
+            weight = causal_conv.pair_weights(self.weight) if self.pairs else self.weight
+            self._packed = causal_conv.PackedConv(
+                weight if self.is_int8 else weight.to(dtype), self.bias, dtype, self._steps
+            )
+        return self._packed
+
     def forward(self, window: Window) -> Pending:
-        dtype = self._dtype if self.is_int8 else window[0].dtype
+        if isinstance(window, Planes):
+            dtype = self._dtype if self.is_int8 else window.frames[0].dtype
+            return Deferred(self._pack(dtype), window.frames, window.count)
+        dtype = self._dtype if self.is_int8 else window.dtype
         if self.on_kernel and self._fits_kernel and _on_hopper(self.weight.device, dtype):
-            if self._packed is None:
-                self._packed = causal_conv.PackedConv(self.weight.to(window[0].dtype), self.bias, dtype, self._steps)
-            return Deferred(self._packed, window)
-        assert isinstance(window, Tensor)
+            return Deferred(self._pack(dtype), window.unbind(), len(window) - 2)
         # Without the kernel, float32 stands in for INT8 arithmetic.
         y = self._convolve(window.float() if self.is_int8 else window)[..., : len(self.bias)]
         return Sum((y if self._steps is None else (y * self._steps).to(dtype)).contiguous(), self.bias)
@@ -190,7 +211,7 @@ class DoubleSize(Layer, Fusable):
 
     def warm_up(self, device: torch.device, dtype: torch.dtype) -> None:
         if self.block and _on_hopper(device, dtype):
-            causal_conv.kernel(device, dtype, self.block, False, True)
+            causal_conv.kernel(device, dtype, self.block, False, True, False)
 
     def prepare(self, dtype: torch.dtype) -> None:
         weight: Tensor = self.weight
@@ -207,7 +228,9 @@ class DoubleSize(Layer, Fusable):
                 taps = self.weight.flip(2, 3).unflatten(3, (2, 2)).unflatten(2, (2, 2))
                 phases = taps.permute(1, 0, 3, 5, 2, 4).flatten(2, 3)
                 self._packed = causal_conv.PackedConv(phases, self.bias, window.dtype)
-            return Deferred(self._packed, window.contiguous(), skip)
+            deferred = Deferred(self._packed, window.contiguous().unbind(), len(window))
+            deferred.skip = skip
+            return deferred
         y = F.conv_transpose2d(window.movedim(-1, 1), self.weight, stride=2, padding=1).movedim(1, -1).contiguous()
         if skip is not None:
             y.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).add_(skip.permute(0, 3, 1, 4, 2, 5))
@@ -229,13 +252,15 @@ class Norm(nn.Module):
 class Activate(Norm, Fusable):
     """Everything between two convolutions: the pending sum, the norm, SiLU and the causal history."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, pairs: bool = False) -> None:
         super().__init__(channels, 1, 1, 1)
+        self.pairs = pairs
+        """Whether the next convolution's kernel takes frames in pairs."""
         self.gain: Tensor | None = None
         """If set, the result is in INT8."""
 
     def extra_repr(self) -> str:
-        return str(len(self.gamma))
+        return f"{len(self.gamma)}, pairs={self.pairs}"
 
     def _makes_planes(self, device: torch.device, dtype: torch.dtype) -> bool:
         return len(self.gamma) % 32 == 0 and _on_hopper(device, dtype)
@@ -247,7 +272,7 @@ class Activate(Norm, Fusable):
         if isinstance(x, Deferred):
             x, keep = Sum(x.total().contiguous()), False
         if self.on_kernel and self._makes_planes(x.value.device, x.value.dtype):
-            return self._after_history(causal_conv.norm_planes(x.total(), self.gamma, self.gain), cache)
+            return self._planes(x.total(), cache)
         if self.gain is not None or not self.on_kernel:
             y = F.silu(self(x.total()), inplace=True)
             y = y.to(x.value.dtype) if self.gain is None else int8.activations(y, self.gain)
@@ -260,14 +285,21 @@ class Activate(Norm, Fusable):
         x.bias = x.skip = None
         return window
 
-    def _after_history(self, frames: list[Tensor], cache: Cache) -> list[Tensor]:
+    def _planes(self, x: Tensor, cache: Cache) -> Planes:
+        if not self.pairs:
+            return self._after_history(causal_conv.norm_planes(x, self.gamma, self.gain), cache)
+        if self not in cache:
+            cache[self] = x.new_zeros(2, x[0].numel())
+        return Planes(causal_conv.norm_pairs(x, self.gamma, cache[self]), len(x))
+
+    def _after_history(self, frames: list[Tensor], cache: Cache) -> Planes:
         frames = [*(cache.get(self) or 2 * [torch.zeros_like(frames[0])]), *frames]
         cache[self] = frames[-2:]
-        return frames
+        return Planes(frames, len(frames) - 2)
 
     def warm_up(self, device: torch.device, dtype: torch.dtype) -> None:
         if self._makes_planes(device, dtype):
-            causal_conv.norm_kernel(device, dtype)
+            causal_conv.norm_kernel(device, dtype, self.pairs)
             return
         from vcore_wan.vae import kernel
 

@@ -8,32 +8,20 @@ struct Frames {
   uint4* activated[MAX_FRAMES];
 };
 
-DEVICE void unpack_group(float (&x)[8], uint4 group) {
-  const u32 words[4] = {group.x, group.y, group.z, group.w};
-  UNROLL for (int i = 0; i < 4; ++i) {
-    const float2 pair = unpack(words[i]);
-    x[2 * i] = pair.x, x[2 * i + 1] = pair.y;
-  }
-}
-
 // With a `gain` the planes are INT8, rotated in runs of 8 channels, or of 32 if `wide`.
 extern "C" __global__ void __launch_bounds__(THREADS)
 norm_planes(const __grid_constant__ Frames frames, const uint4* __restrict__ in, const float2* __restrict__ gamma,
             const float2* __restrict__ gain, int pixels, int groups, int wide) {
   const int quad = threadIdx.x % 4, pixel = blockIdx.x * (THREADS / 4) + threadIdx.x / 4;
   // Threads past the end repeat the last pixel, because the shuffles need whole warps.
-  in += (i64(blockIdx.y) * pixels + min(pixel, pixels - 1)) * groups + quad;
-  float x[8], squares = 0;
-  _Pragma("unroll 4") for (int first = 0; first < groups; first += 4) {
-    unpack_group(x, in[first]);
-    UNROLL for (int i = 0; i < 8; ++i) squares += x[i] * x[i];
-  }
-  const float scale = rsqrtf(fmaxf(row_sum(squares), 1e-24f) / (8 * groups));
+  in += (i64(blockIdx.y) * pixels + min(pixel, pixels - 1)) * groups;
+  const float scale = norm_scale(in, groups);
 
   uint4* frame = frames.activated[blockIdx.y];
   _Pragma("unroll 4") for (int first = 0; first < groups; first += 4) {
     const int group = first + quad;
-    unpack_group(x, in[first]);
+    float x[8];
+    unpack_group(x, in[group]);
     activate(x, scale, gamma + 4 * group);
     if (!gain) {
       if (pixel < pixels) store_16_bits(frame, pixels, group, pixel, x);
