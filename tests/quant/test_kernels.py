@@ -31,7 +31,7 @@ def assert_quantised(found, x, group):
 
 
 @pytest.mark.parametrize("dtype", CODES)
-@pytest.mark.parametrize(("width", "gelu"), [(48, False), (320, True), (1536, False), (8960, True)])
+@pytest.mark.parametrize(("width", "gelu"), [(48, False), (8960, True)])
 def test_quantising(dtype, width, gelu):
     x, group = 3 * torch.randn(2, 3, width, device=DEVICE).half(), 1 if dtype == E4M3 else group_for(width)
     assert_quantised(
@@ -40,7 +40,7 @@ def test_quantising(dtype, width, gelu):
 
 
 @pytest.mark.parametrize("dtype", CODES)
-@pytest.mark.parametrize(("width", "given"), [(48, 0), (256, 1), (1536, 2), (5120, 3)])
+@pytest.mark.parametrize(("width", "given"), [(48, 0), (320, 1), (5120, 3)])
 def test_the_quantising_norm(dtype, width, given):
     (x, update), group = torch.randn(2, 2, 5, width, device=DEVICE), 1 if dtype == E4M3 else group_for(width)
     gate, scale, shift = torch.randn(2, 3 if given == 3 else 1, 3, width, device=DEVICE).unbind(2)

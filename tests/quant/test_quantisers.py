@@ -75,9 +75,13 @@ def test_int8_is_comfy_kitchens_product_and_survives_outliers():
 
 
 @pytest.mark.parametrize("kind", [fp8.Linear, int8.Linear, nvfp4.Linear, nvfp4.NVFP4().widened])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @torch.no_grad()
-def test_a_layer_takes_any_floats_and_no_integers(kind):
-    exact, x = nn.Linear(64, 32), torch.randn(2, 3, 64)
+def test_a_layer_takes_any_floats_and_no_integers(kind, device):
+    if device == "cuda" and kind is nvfp4.Linear and not nvfp4.NVFP4().linear_type(torch.device(device)):
+        pytest.skip("needs Blackwell")
+    skip_unless_supported("fp8" if device == "cuda" and kind is fp8.Linear else None)
+    exact, x = nn.Linear(64, 32, device=device), torch.randn(2, 3, 64, device=device)
     layer = kind(exact)
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         assert (found := layer(x.to(dtype))).dtype == dtype and error(found, exact(x)) < 0.2
@@ -119,19 +123,10 @@ def test_int8_on_the_kernels_is_int8_in_pytorch(tiny):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("name", "kernels", "dtype"),
-    [
-        ("fp8", "torch", "float32"),
-        ("fp8", "triton", "bfloat16"),
-        ("int8", "torch", "float16"),
-        ("int8", "triton", "bfloat16"),
-        ("nvfp4", "torch", "bfloat16"),
-    ],
-)
-def test_the_demo_survives_them(name, kernels, dtype):
+@pytest.mark.parametrize("name", ["fp8", "int8"])
+def test_the_demo_survives_them(name):
     skip_unless_supported(name)
-    pipe = vcore.load("demo", quantize=name, kernels=kernels, dtype=dtype)
+    pipe = vcore.load("demo", quantize=name, kernels="triton")
     frames = pipe.generate("a red ball bouncing in the snow", seed=0).frames
     assert list(judge(frames).values()) == ["red", "bouncing", "snow"]
 

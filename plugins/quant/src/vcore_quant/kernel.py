@@ -12,6 +12,23 @@ from vcore_quant.scaled import E4M3, Quantised
 
 
 @triton.jit
+def _columns(START: tl.constexpr, SIZE: tl.constexpr, RUN: tl.constexpr):
+    """A thread takes `RUN` neighbours of any type. Else each type gets its own layout, at a cost in shared memory."""
+    return tl.max_contiguous(tl.arange(START, START + SIZE), RUN)
+
+
+@triton.jit
+def _folded(first, last):
+    """The long part as rows of the short one's length, so that one reduction across threads serves both."""
+    return tl.reshape(first, (first.shape[0] // last.shape[0], last.shape[0]))
+
+
+@triton.jit
+def _sum(first, last):
+    return tl.sum(tl.sum(_folded(first, last), 0) + last)
+
+
+@triton.jit
 def _rotated(x, LEVELS: tl.constexpr, SIZE: tl.constexpr):
     """The 4 x 4 Hadamard matrix gives half the sum less the opposite value.
 
@@ -24,14 +41,12 @@ def _rotated(x, LEVELS: tl.constexpr, SIZE: tl.constexpr):
 
 
 @triton.jit
-def _store_row(first, last, out_ptr, scale_ptr, LEVELS: tl.constexpr, WIDTH: tl.constexpr):
-    HEAD: tl.constexpr = first.shape[0]
-    TAIL: tl.constexpr = last.shape[0]
-    first, last = _rotated(first, LEVELS, HEAD), _rotated(last, LEVELS, TAIL)
-    largest = tl.maximum(tl.maximum(tl.max(tl.abs(first)), tl.max(tl.abs(last))), 1e-12)
+def _store_row(first, last, head, tail, out_ptr, scale_ptr, LEVELS: tl.constexpr, WIDTH: tl.constexpr):
+    first, last = _rotated(first, LEVELS, first.shape[0]), _rotated(last, LEVELS, last.shape[0])
+    largest = tl.maximum(tl.max(tl.maximum(tl.max(_folded(tl.abs(first), last), 0), tl.abs(last))), 1e-12)
     if out_ptr.dtype.element_ty == tl.int8:
         # Integers cannot carry a NaN, and the maximum skips it, so the scale must.
-        tl.store(scale_ptr, largest / 127 + 0 * (tl.sum(first) + tl.sum(last)))
+        tl.store(scale_ptr, largest / 127 + 0 * _sum(first, last))
         # Adding 1.5 * 2^23 rounds to the nearest integer, and leaves it in the low bits.
         head_codes = (first * (127 / largest) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
         tail_codes = (last * (127 / largest) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
@@ -39,8 +54,7 @@ def _store_row(first, last, out_ptr, scale_ptr, LEVELS: tl.constexpr, WIDTH: tl.
         tl.store(scale_ptr, largest / 448)
         head_codes = (first * (448 / largest)).to(tl.float8e4nv)
         tail_codes = (last * (448 / largest)).to(tl.float8e4nv)
-    tail = HEAD + tl.arange(0, TAIL)
-    tl.store(out_ptr + tl.arange(0, HEAD), head_codes)
+    tl.store(out_ptr + head, head_codes)
     tl.store(out_ptr + tail, tail_codes, tail < WIDTH)
 
 
@@ -58,10 +72,11 @@ def _quantise(
     WIDTH: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    head, tail = tl.arange(0, HEAD), HEAD + tl.arange(0, TAIL)
+    RUN: tl.constexpr = 8 if LEVELS else 4  # With 8, a rotated group stays within one warp.
+    head, tail = _columns(0, HEAD, RUN), _columns(HEAD, TAIL, RUN)
     first = _activated(x_ptr + row * WIDTH + head, head < WIDTH, GELU)
     last = _activated(x_ptr + row * WIDTH + tail, tail < WIDTH, GELU)
-    _store_row(first, last, out_ptr + row * WIDTH, scale_ptr + row, LEVELS, WIDTH)
+    _store_row(first, last, head, tail, out_ptr + row * WIDTH, scale_ptr + row, LEVELS, WIDTH)
 
 
 @triton.jit
@@ -84,21 +99,21 @@ def _add_norm(
     token, batch, row = tl.program_id(0), tl.program_id(1), 0
     if rows_ptr is not None:
         row = tl.load(rows_ptr + token)
-    head, tail = tl.arange(0, HEAD), HEAD + tl.arange(0, TAIL)
+    head, tail = _columns(0, HEAD, 4), _columns(HEAD, TAIL, 4)
     line, gate_at, inside = batch.to(tl.int64) * tokens + token, batch * gate_batch + row * gate_row, tail < WIDTH
     first = _summed(x_ptr, update_ptr, gate_ptr, line * WIDTH + head, gate_at + head, head < WIDTH)
     last = _summed(x_ptr, update_ptr, gate_ptr, line * WIDTH + tail, gate_at + tail, inside)
     if update_ptr is not None:
         tl.store(sum_ptr + line * WIDTH + head, first)
         tl.store(sum_ptr + line * WIDTH + tail, last, inside)
-    mean = (tl.sum(first) + tl.sum(last)) / WIDTH
+    mean = _sum(first, last) / WIDTH
     first, last = first - mean, tl.where(inside, last - mean, 0.0)
-    factor = tl.rsqrt((tl.sum(first * first) + tl.sum(last * last)) / WIDTH + eps)
+    factor = tl.rsqrt(_sum(first * first, last * last) / WIDTH + eps)
     scale_ptr += batch * scale_batch + row * scale_row
     shift_ptr += batch * shift_batch + row * shift_row
     first = first * factor * tl.load(scale_ptr + head) + tl.load(shift_ptr + head)
     last = last * factor * tl.load(scale_ptr + tail, inside, 0.0) + tl.load(shift_ptr + tail, inside, 0.0)
-    _store_row(first, last, out_ptr + line * WIDTH, out_scale_ptr + line, LEVELS, WIDTH)
+    _store_row(first, last, head, tail, out_ptr + line * WIDTH, out_scale_ptr + line, LEVELS, WIDTH)
 
 
 def _warps(head: int) -> int:
@@ -108,7 +123,7 @@ def _warps(head: int) -> int:
 def _layout(width: int, group: int) -> tuple[int, int, int, int]:
     """The kernels' LEVELS, WIDTH, HEAD and TAIL."""
     head = 1 << width.bit_length() - 1
-    return group.bit_length() // 2, width, head, triton.next_power_of_2(max(width - head, group, 16))
+    return group.bit_length() // 2, width, head, triton.next_power_of_2(width - head or max(head // 4, group))
 
 
 def _empty(x: Tensor, dtype: torch.dtype) -> Quantised:
