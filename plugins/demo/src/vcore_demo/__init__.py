@@ -5,11 +5,13 @@ from pathlib import Path
 from vcore.plugins import Component, NamedCheckpoint, hookimpl
 from vcore_demo.words import COLOURS, MOTIONS, PLACES, SHAPES
 
-__all__ = ["FOLDER"]
+__all__ = ["DECODER", "FOLDER"]
 
 VCORE_API = 1
 
 FOLDER = Path(__file__).with_name("checkpoint")
+DECODER = Path(__file__).with_name("taedemo.safetensors")
+"""A tiny decoder for its latents, which `vcore-enhance` runs. `recipes/demo_taehv.py` trains it."""
 CHECKPOINT = NamedCheckpoint(
     FOLDER,
     f"""This is the demo model, a toy that knows only "a COLOUR SHAPE MOTION PLACE":
