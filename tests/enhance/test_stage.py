@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import vcore
 from tests.enhance.test_decoder import both
@@ -37,10 +38,10 @@ def test_it_decodes_in_place_of_the_vae_whose_weights_are_not_read(tiny, tae, tm
     assert np.array_equal(np.concatenate(list(pipe.decode(video.latents))), video.frames)
 
 
-def test_it_decodes_for_hunyuan(hunyuan, tae):
+def test_it_decodes_for_hunyuan_from_a_pth(hunyuan, tae, tmp_path):
     pipe = vcore.Pipeline(hunyuan)
     channels = pipe.model.latent_shape(pipe.defaults())[1]
-    file = tae("taehv.safetensors", channels=channels)
+    torch.save(load_file(tae(channels=channels)), file := tmp_path / "taehv.pth")
     video = vcore.load(hunyuan, decoder=file, device="cpu").generate("a ball", **SMALL)
     assert levels_apart(video.frames, frames_of(file, video.latents)) <= 1
 
