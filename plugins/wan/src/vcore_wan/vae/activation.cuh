@@ -21,6 +21,10 @@ DEVICE u32 pack_int8(float a, float b, float c, float d) {
   return word;
 }
 
+DEVICE uint4 pack_group(const float (&x)[8]) {
+  return {pack(x[0], x[1]), pack(x[2], x[3]), pack(x[4], x[5]), pack(x[6], x[7])};
+}
+
 DEVICE void unpack_group(float (&x)[8], uint4 group) {
   const u32 words[4] = {group.x, group.y, group.z, group.w};
   UNROLL for (int i = 0; i < 4; ++i) {
@@ -61,7 +65,7 @@ DEVICE void rotate(float (&x)[8], const float2* __restrict__ gain) {
 }
 
 DEVICE void store_16_bits(uint4* frame, int pixels, int group, int pixel, const float (&x)[8]) {
-  frame[group * pixels + pixel] = {pack(x[0], x[1]), pack(x[2], x[3]), pack(x[4], x[5]), pack(x[6], x[7])};
+  frame[group * pixels + pixel] = pack_group(x);
 }
 
 DEVICE void store_int8(uint4* frame, int pixels, int group, int pixel, const float (&x)[8]) {

@@ -1,4 +1,4 @@
-// A causal 3 x 3 x 3 convolution with what follows it in the decoder: bias, residual sum, RMS norm and SiLU.
+// A causal 3 x 3 x 3 convolution with what follows it in the VAE: bias, residual sum, RMS norm and SiLU.
 //
 // A block computes 16 x 16 pixels of BLOCK output channels at a time. For 16 input channels of one frame it holds the
 // 18 x 18 pixels around them once, and each of the nine taps reads that patch at its own offset. An implicit GEMM
@@ -7,7 +7,7 @@
 // One warpgroup loads, and two multiply: each has 8 rows of pixels, as two 8 x 8 tiles.
 //
 // With INT8 the same bytes hold 32 input channels. With DOUBLES it is the convolution of a single frame at twice its
-// size: the four pixels that an input pixel becomes are its phases, and each is a 2 x 2 convolution in a block of its own.
+// size: the four pixels that an input pixel becomes are its phases, each a 2 x 2 convolution in a block of its own.
 //
 // With PAIRS, two frames take four 3 x 3 convolutions instead of six, by Winograd's F(2, 3) in time. `norm_pairs.cu`
 // writes their inputs. The first frame is m0 + m1 + m2 and the second m0 - m1 + m3, so m0 - m1 waits in `spare`.
@@ -40,6 +40,13 @@ template <> struct Accumulator<1> { using Type = int; };
 
 DEVICE void multiply(float (&d)[BLOCK / 2], u64 a, u64 b, int accumulate) { mma(d, a, b, accumulate); }
 DEVICE void multiply(int (&d)[BLOCK / 2], u64 a, u64 b, int accumulate) { mma8(d, a, b, accumulate); }
+
+DEVICE float to_float(float x) { return x; }
+// In the integer's own register.
+DEVICE float to_float(int x) {
+  asm volatile("cvt.rn.f32.s32 %0, %0;" : "+r"(x));
+  return __int_as_float(x);
+}
 
 // Calls `visit` with each four accumulators, and the place in `spare` that only this thread uses for them.
 template <class Number, class Visit> DEVICE void each_four(Number (&d)[2][BLOCK / 2], float4* spare, Visit visit) {
@@ -119,7 +126,9 @@ causal_conv(const __grid_constant__ Frames frames, const char* weights, const fl
     const int pixels = PHASES * height * width, picture = (4 * frame + phase) * skip_phases / 4;
     const bool wanted = first < out_groups && (!PAIRS || frame < count);
     auto inside = [&](int p) { return top + p % 2 < height && left + p / 2 * 8 < width && wanted; };
-    auto pixel = [&](int p) { return (ZOOM * (top + p % 2) + phase / 2) * ZOOM * width + ZOOM * (left + p / 2 * 8) + phase % 2; };
+    auto pixel = [&](int p) {
+      return (ZOOM * (top + p % 2) + phase / 2) * ZOOM * width + ZOOM * (left + p / 2 * 8) + phase % 2;
+    };
     auto at = [&](int p) { return (i64(frame) * pixels + pixel(p)) * out_groups + first; };
     auto skip_at = [&](int p) {
       return DOUBLES ? ((i64(picture) * height + top + p % 2) * width + left + p / 2 * 8) * out_groups + first : at(p);
@@ -158,35 +167,39 @@ causal_conv(const __grid_constant__ Frames frames, const char* weights, const fl
         });
     }
 
-    float sums[4][BLOCK / 32][8], squares[4] = {};
-    uint4 rounded[4][BLOCK / 32];
-    UNROLL for (int g = 0; g < BLOCK / 32; ++g) {
-      uint4 residual[4];
-      UNROLL for (int p = 0; p < 4; ++p) residual[p] = skip && inside(p) ? skip[skip_at(p) + 4 * g] : uint4{0, 0, 0, 0};
+    float sums[4][BLOCK / 32][8];
+    UNROLL for (int m = 0; m < 2; ++m) UNROLL for (int i = 0; i < BLOCK / 2; ++i)
+      sums[2 * m + i / 2 % 2][i / 16][i % 16 / 4 * 2 + i % 2] = to_float(d[m][i]);
+    // The branch keeps the conversions apart from what follows. Mixed with it, they make the widest block spill.
+    if (!sum && !gamma) continue;
+
+    UNROLL for (int g = 0; g < BLOCK / 32; ++g) UNROLL for (int i = 0; i < 4; ++i) {
+      const float2 step = INT8 ? steps[4 * (first + 4 * g) + i] : float2{1, 1}, b = bias[4 * (first + 4 * g) + i];
       UNROLL for (int p = 0; p < 4; ++p) {
-        u32 words[4] = {residual[p].x, residual[p].y, residual[p].z, residual[p].w};
-        UNROLL for (int i = 0; i < 4; ++i) {
-          const auto* product = d[p / 2] + 16 * g + 4 * i + p % 2 * 2;
-          const float2 step = INT8 ? steps[4 * (first + 4 * g) + i] : float2{1, 1};
-          const float2 b = bias[4 * (first + 4 * g) + i], added = unpack(words[i]);
-          float* x = sums[p][g] + 2 * i;
-          x[0] = product[0] * step.x + (b.x + added.x), x[1] = product[1] * step.y + (b.y + added.y);
-          squares[p] += x[0] * x[0] + x[1] * x[1];
-          words[i] = pack(x[0], x[1]);
-        }
-        rounded[p][g] = {words[0], words[1], words[2], words[3]};
-        if (sum && inside(p)) sum[at(p) + 4 * g] = rounded[p][g];
+        float* x = sums[p][g] + 2 * i;
+        x[0] = x[0] * step.x + b.x, x[1] = x[1] * step.y + b.y;
       }
     }
+    UNROLL for (int p = 0; p < 4; ++p)
+      if (skip && inside(p)) UNROLL for (int g = 0; g < BLOCK / 32; ++g) {
+        float added[8];
+        unpack_group(added, skip[skip_at(p) + 4 * g]);
+        UNROLL for (int i = 0; i < 8; ++i) sums[p][g][i] += added[i];
+      }
+    UNROLL for (int p = 0; p < 4; ++p)
+      if (sum && inside(p)) UNROLL for (int g = 0; g < BLOCK / 32; ++g) sum[at(p) + 4 * g] = pack_group(sums[p][g]);
     if (!gamma) continue;
 
     float scale[4];
-    UNROLL for (int p = 0; p < 4; ++p) scale[p] = rsqrtf(fmaxf(row_sum(squares[p]), 1e-24f) / BLOCK);
+    UNROLL for (int p = 0; p < 4; ++p) {
+      float squares = 0;
+      UNROLL for (int g = 0; g < BLOCK / 32; ++g) UNROLL for (int i = 0; i < 8; ++i)
+        squares += sums[p][g][i] * sums[p][g][i];
+      scale[p] = rsqrtf(fmaxf(row_sum(squares), 1e-24f) / BLOCK);
+    }
     uint4* planes = frames.activated[frame];
     UNROLL for (int g = 0; g < BLOCK / 32; ++g) {
       const int own = first + 4 * g;
-      // Here the registers cannot hold both the integers and their sums in float32.
-      if (INT8 && BLOCK == 192) UNROLL for (int p = 0; p < 4; ++p) unpack_group(sums[p][g], rounded[p][g]);
       UNROLL for (int p = 0; p < 4; ++p) activate(sums[p][g], scale[p], gamma + 4 * own);
       if (gain) {
         UNROLL for (int p = 0; p < 4; ++p) {
