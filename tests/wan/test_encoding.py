@@ -51,8 +51,8 @@ def encoder_of(vae, tries_float16=False):
     return encoder
 
 
-def assert_encodes_as_diffusers(vae, encoder, given, frames, limit):
-    pixels = torch.rand(3, given, 32, 48) * 2 - 1
+def assert_encodes_as_diffusers(vae, encoder, given, frames, limit, size=(32, 48)):
+    pixels = torch.rand(3, given, *size) * 2 - 1
     expected = vae.encode(pixels[None, :, torch.arange(frames).clamp_max(given - 1)]).latent_dist.mode()[0]
     actual = encoder.encode(pixels.to(DEVICE), frames)
     errors = [error(*pair) for pair in zip(actual.unbind(1), expected.unbind(1), strict=True)]
@@ -64,6 +64,13 @@ def assert_encodes_as_diffusers(vae, encoder, given, frames, limit):
 def test_a_clip_that_ends_in_a_still_matches_diffusers(residual, given, frames):
     vae = make_vae(residual)
     assert_encodes_as_diffusers(vae, encoder_of(vae), given, frames, 1e-5)
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_the_fused_encoder_matches_diffusers(residual):
+    vae = make_vae(residual)
+    fuse(encoder := encoder_of(vae))
+    assert_encodes_as_diffusers(vae, encoder, 2, 17, 1e-5, size=(16, 16))
 
 
 def test_a_still_is_not_encoded_again_at_full_size():

@@ -69,6 +69,16 @@ def _settling(layer: nn.Module, frame: int, chunk: int) -> tuple[int, int]:
     return frame, chunk
 
 
+class Middle(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.resnets = nn.ModuleList(ResBlock(channels, channels) for _ in range(2))
+        self.attentions = nn.ModuleList([FrameAttention(channels)])
+
+    def forward(self, x: Pending, cache: Cache) -> Pending:
+        return self.resnets[1](self.attentions[0](self.resnets[0](x, cache), cache), cache)
+
+
 class Body(nn.Module):
     def __init__(self, config: VAEConfig) -> None:
         super().__init__()
@@ -81,9 +91,7 @@ class Body(nn.Module):
             self.down_blocks.extend(
                 [ResidualLevel(blocks, down)] if config.is_residual else filter(None, [*blocks, down])
             )
-        self.mid_block = nn.Module()
-        self.mid_block.resnets = nn.ModuleList(ResBlock(widths[-1], widths[-1]) for _ in range(2))
-        self.mid_block.attentions = nn.ModuleList([FrameAttention(widths[-1])])
+        self.mid_block = Middle(widths[-1])
         self.norm_out, self.conv_out = Activate(widths[-1]), Conv(widths[-1], 2 * config.z_dim)
 
 
@@ -127,8 +135,7 @@ class WanEncoder(nn.Module):
         From then on that frame stands in for the layer and for all before it.
         """
         body, stride = self.encoder, self.config.time_stride
-        middle = body.mid_block.resnets[0], body.mid_block.attentions[0], body.mid_block.resnets[1]
-        layers, cache = [*body.down_blocks, *middle], Cache()
+        layers, cache = [*body.down_blocks, body.mid_block], Cache()
         settled: Tensor | None = None
         start = _settling(body.conv_in, pixels.shape[1] - 1, stride)
         for number in range((frames - 1) // stride + 1):
