@@ -22,6 +22,8 @@ SUITES = {
     "stepvideo": "cuda",
     "hunyuan": "cuda",
     "wan14b": "cuda",
+    "a14b": "cuda",
+    "wan5b": "cuda",
     "causal": "cuda",
     "training": "cuda",
     "parallel": "cuda",
@@ -30,6 +32,7 @@ SUITES = {
     "encode": "cuda",
     "vsa": "cuda",
     "sta": "cuda",
+    "sage": "cuda",
     "fastwan": "cuda",
     "lossy": "cuda",
     "learning": "cuda",
@@ -71,14 +74,14 @@ def main() -> None:
     print(json.dumps({key: report[key] for key in ("card", "cpu", "versions")}))
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         bench = Bench(Path(scratch), arguments.checkpoint, arguments.pictures)
-        for number, suite in enumerate(arguments.suites or usable):
+        for number, suite in enumerate(name for name in usable if name in (arguments.suites or usable)):
             rows, start = [], time.perf_counter()
             print(f"\n## {suite}\n\n| Measure | vcore | Peer | Ratio | Target |\n|---|---|---|---|---|")
             try:
                 for row in importlib.import_module(f"benchmarks.{suite}").measure(bench):
                     rows.append(row)
                     print("| " + " | ".join(row.cells()) + " |", flush=True)
-            except Exception:  # The other suites' figures are still worth having.
+            except (Exception, SystemExit):  # The other suites' figures are still worth having.
                 traceback.print_exc()
                 report["failed"].append(suite)
             report["seconds"][suite] = round(time.perf_counter() - start)

@@ -43,6 +43,12 @@ def median(pipe: vcore.Pipeline, frames: int, rounds: int = 5) -> Streamed:
     return Streamed([*map(statistics.median, zip(*(run.arrivals for run in runs), strict=True))], runs[-1].peak)
 
 
+def when_full(pipe: vcore.Pipeline) -> float:
+    """Frames a second over the last three blocks of a clip that has outgrown the default window."""
+    arrivals = stream(pipe, FRAMES + 48).arrivals
+    return 36 / (arrivals[-1] - arrivals[-37])
+
+
 def floor(blocks: int = 7, steps: int = 4, tokens: int = 3 * 30 * 52) -> float:
     """Seconds for the DiT's linear layers and self-attention, and the decoder. The last block needs no context pass."""
     width, passes = 128 * DIT["num_attention_heads"], [steps + 1] * (blocks - 1) + [steps]
@@ -60,10 +66,12 @@ def measure(bench: Bench) -> Iterator[Row]:
     yield Row("Frames a second, beside playback", "", FRAMES / clip[-1], 16, target=27 / 16, higher_is_better=True)
     yield Row("To the first frame", "s", clip[0], limit=0.4)
     yield Row("To the first block's 9 frames", "s", clip[8], limit=0.4)
-    longer = stream(pipe, FRAMES + 48).arrivals
-    yield Row("Frames a second once the default window is full", "", 36 / (longer[-1] - longer[-37]))
-    del pipe
-    yield Row("Frames a second with FP8", "", FRAMES / median(load(quantize="fp8"), FRAMES, 3).arrivals[-1])
+    exact = when_full(pipe)
+    yield Row("Frames a second once the default window is full", "", exact)
+    pipe.close()
+    with load(fast=True) as pipe:
+        yield Row("Frames a second with --fast", "", FRAMES / median(pipe, FRAMES, 3).arrivals[-1])
+        yield Row("The same once the window is full, beside exact", "", when_full(pipe), exact, 1.35, None, True)
 
     pipe = load(attention_options=WINDOW)
     short, long = median(pipe, FRAMES, 3), stream(pipe, LONG)

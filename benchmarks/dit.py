@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from diffusers import WanTransformer3DModel
 
+import vcore
 from benchmarks.harness import Bench, Row, race, relative_error
 from vcore.attention import Attention, Case
 from vcore.dense import Dense, DenseOptions
@@ -35,18 +36,24 @@ def measure(bench: Bench) -> Iterator[Row]:
     exact = load_peer(bench, torch.float32)(latents.float(), timestep, padded.float()).sample
     eager, compiled = load_peer(bench, torch.bfloat16), load_peer(bench, torch.bfloat16)
     compiled.compile_repeated_blocks(fullgraph=True)
+    fast = vcore.load(bench.checkpoint, fast=True)
+    fast_dit, in_8_bits = fast.part("dit"), Attention(fast.attention[1], plan)
+    fast_context = fast_dit.context(full[:, :TEXT_TOKENS])
     contenders = [
         lambda: dit(latents, timestep, context, attention),
         lambda: compiled(latents, timestep, padded).sample,
         lambda: eager(latents, timestep, padded).sample,
         lambda: dit(latents, timestep, longest, attention),
         lambda: dit(latents, timestep, context, on_cudnn),
+        lambda: fast_dit(latents, timestep, fast_context, in_8_bits),
     ]
-    ours, peer_compiled, peer_eager, ours_longest, ours_on_cudnn = race(*contenders, rounds=3)
+    ours, peer_compiled, peer_eager, ours_longest, ours_on_cudnn, ours_fast = race(*contenders, rounds=3)
     yield Row("Forward, beside diffusers compiled", "s", ours, peer_compiled, target=1.05)
     yield Row("Forward, beside diffusers eager", "s", ours, peer_eager)
     yield Row("Forward with a 512-token prompt, beside diffusers compiled", "s", ours_longest, peer_compiled)
     yield Row("Forward on PyTorch's attention, beside diffusers compiled", "s", ours_on_cudnn, peer_compiled)
+    yield Row("Forward with --fast, beside diffusers compiled", "s", ours_fast, peer_compiled, target=1.45)
+    yield Row("Error with --fast against float32", "", relative_error(contenders[-1](), exact))
     errors = [relative_error(contender(), exact) for contender in contenders[:3]]
     yield Row("Error against float32, beside diffusers eager", "", errors[0], errors[2], target=1 / 1.1)
     yield Row("Error against float32, beside diffusers compiled", "", errors[0], errors[1], target=1 / 1.1)

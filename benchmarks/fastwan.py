@@ -5,6 +5,7 @@ The peer stack is diffusers' text encoding, its compiled DiT with fastvideo-kern
 
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -21,6 +22,7 @@ from benchmarks.random_wan import save_fastwan
 from benchmarks.vsa import peer_layer
 from vcore.decoding import to_uint8
 from vcore.media.metrics import similarity
+from vcore_enhance.taehv.files import write_random
 
 PROMPT = " ".join(["a red ball bouncing in the snow"] * 8)
 GRID, KEPT = (21, 30, 52), 125
@@ -91,17 +93,21 @@ def first_call(folder: Path, scratch: Path) -> float:
 def measure(bench: Bench) -> Iterator[Row]:
     folder, settings = bench.scratch / "fastwan", {"seed": 0, **dit.SIZE}
     peer = peer_stack(bench, save_fastwan(bench.checkpoint, folder))
-    plain, fp8 = vcore.load(folder), vcore.load(folder, quantize="fp8")
-    ours, ours_fp8, theirs = race(
-        lambda: plain.generate(PROMPT, **settings), lambda: fp8.generate(PROMPT, **settings), peer, rounds=3
-    )
-    yield Row("Prompt to frames, bfloat16", "s", ours, theirs, target=1.7)
-    yield Row("Prompt to frames, FP8", "s", ours_fp8, theirs, target=2)
-    video = plain.generate(PROMPT, **settings)
+    plain, fast = vcore.load(folder), vcore.load(folder, fast=True)
+    tiny = vcore.load(folder, fast=True, decoder=write_random(bench.scratch / "taew2_1.safetensors"))
+    contenders = [partial(pipe.generate, PROMPT, **settings) for pipe in (plain, fast, tiny)]
+    ours, ours_fast, ours_tiny, theirs = race(*contenders, peer, rounds=3)
+    yield Row("Prompt to frames, exact", "s", ours, theirs, target=1.7)
+    yield Row("Prompt to frames, --fast", "s", ours_fast, theirs, target=3.3)
+    yield Row("Prompt to frames, --fast with TAEHV", "s", ours_tiny, theirs)
+    video, fast_video, tiny_video = (generate() for generate in contenders)
     for stage in ("text", "denoise", "decode"):
-        yield Row(f"Of the first, the stage {stage}", "s", video.timings[stage])
-    yield Row("PSNR against the peer's frames", "dB", similarity(video.frames[::16], peer()[::16]).psnr)
+        yield Row(f"The stage {stage} with --fast, beside exact", "s", fast_video.timings[stage], video.timings[stage])
+    yield Row("TAEHV's decode, beside exact", "s", tiny_video.timings["decode"], video.timings["decode"], target=6)
+    fast.close()
+    tiny.close()
+    yield Row("PSNR of exact against the peer's frames", "dB", similarity(video.frames[::16], peer()[::16]).psnr)
     file = bench.scratch / "fastwan.mp4"
     [saved] = race(lambda: plain.stream(PROMPT, **settings).save(file, overwrite=True), rounds=3)
-    yield Row("Prompt to a finished MP4, bfloat16", "s", saved)
+    yield Row("Prompt to a finished MP4, exact", "s", saved)
     yield Row("First call, empty kernel cache", "s", first_call(folder, bench.scratch))

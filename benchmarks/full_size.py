@@ -21,6 +21,9 @@ from vcore_demo import FOLDER
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WAN_14B = {"num_attention_heads": 40, "num_layers": 40, "ffn_dim": 13824}
+WAN = {"attention_head_dim": 128, "text_dim": 4096, "freq_dim": 256, "in_channels": 16, "out_channels": 16}
+WAN_VAE = {"base_dim": 96, "decoder_base_dim": 96, "z_dim": 16, "dim_mult": [1, 2, 4, 4], "num_res_blocks": 2}
+WAN_VAE |= {"latents_mean": [0] * 16, "latents_std": [1] * 16}
 _STAGGER = 256
 
 
@@ -65,10 +68,7 @@ def enlarge(folder: Path, configs: Mapping[str, Mapping[str, Any]], files: Mappi
 
 
 def wan(folder: Path, dit: Mapping[str, int] = DIT) -> Path:
-    vae = {"base_dim": 96, "decoder_base_dim": 96, "z_dim": 16, "dim_mult": [1, 2, 4, 4], "num_res_blocks": 2}
-    vae |= {"latents_mean": [0] * 16, "latents_std": [1] * 16}
-    rest = {"attention_head_dim": 128, "text_dim": 4096, "freq_dim": 256, "in_channels": 16, "out_channels": 16}
-    configs = {"transformer": {**dit, **rest}, "text_encoder": UMT5_XXL, "vae": vae}
+    configs = {"transformer": {**dit, **WAN}, "text_encoder": UMT5_XXL, "vae": WAN_VAE}
     return folder if folder.exists() else enlarge(shutil.copytree(FOLDER, folder), configs)
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import statistics
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -16,7 +17,7 @@ import vcore
 from benchmarks import full_size
 from benchmarks.harness import Bench, Row, once, race, relative_error
 from tests.hunyuan.tiny import save_pipeline
-from vcore.attention import Attention, AttentionBackend, Case
+from vcore.attention import Attention, AttentionBackend, Case, make_backend
 from vcore.dense import Dense
 from vcore_attn_sta.backend import STA, STAOptions
 from vcore_hunyuan.spec import DiTConfig
@@ -66,8 +67,20 @@ class Forward:
         return peer(latents, self.timestep, text, mask, pooled, self.guidance).sample
 
 
+def sparse_forwards(full: Forward, backend: AttentionBackend) -> list[float]:
+    attention, seconds = full.attention(backend), []
+    backend.warm_up(24, 128, full.pipe.runtime.device, torch.bfloat16)
+    for attention.step in TIMED_STEPS:
+        seconds.append(once(lambda: full.ours(attention)))
+    return seconds
+
+
+def all_steps(dense: float, sparse: list[float]) -> float:
+    return DENSE_STEPS * dense + (50 - DENSE_STEPS) * statistics.mean(sparse)
+
+
 def measure(bench: Bench) -> Iterator[Row]:
-    pipe = vcore.load(full_size.enlarge(save_pipeline(bench.scratch / "hunyuan"), CONFIGS))
+    pipe = vcore.load(folder := full_size.enlarge(save_pipeline(bench.scratch / "hunyuan"), CONFIGS))
     dit, small, full = pipe.part("dit"), Forward(pipe, SMALL), Forward(pipe, SIZE)
     double, single = len(dit.double_blocks) // SHARE, len(dit.single_blocks) // SHARE
 
@@ -83,16 +96,23 @@ def measure(bench: Bench) -> Iterator[Row]:
         errors = [relative_error(x, exact) for x in (small.ours(small.attention(Dense())), small.theirs(few))]
     yield Row("Error of 6 blocks against float32 at 9 x 256 x 384, beside diffusers", "", *errors, target=1 / 1.1)
 
-    some, around = race(lambda: full.theirs(few), lambda: full.theirs(none), rounds=1)
+    some, around = race(partial(full.theirs, few), partial(full.theirs, none), rounds=1)
     dense = once(lambda: full.ours(full.attention(Dense())))
     theirs = around + SHARE * (some - around)
     yield Row("Dense forward, beside diffusers eager, scaled from 6 of 60 blocks", "s", dense, theirs, target=1.4)
 
     strategy = Path(os.environ["VCORE_REFERENCE_DIR"], "mask_strategy_hunyuan.json.gz")
-    attention, sparse = full.attention(STA(STAOptions(strategy=strategy))), []
-    attention.backend.warm_up(24, 128, pipe.runtime.device, torch.bfloat16)
-    for attention.step in TIMED_STEPS:
-        sparse.append(once(lambda: full.ours(attention)))
-        yield Row(f"Forward at the strategy's step {attention.step}", "s", sparse[-1])
-    total = DENSE_STEPS * dense + (50 - DENSE_STEPS) * statistics.mean(sparse)
+    sparse = sparse_forwards(full, STA(STAOptions(strategy=strategy)))
+    for step, seconds in zip(TIMED_STEPS, sparse, strict=True):
+        yield Row(f"Forward at the strategy's step {step}", "s", seconds)
+    total = all_steps(dense, sparse)
     yield Row("15 dense and 35 sparse steps, beside the published figure", "s", total, PUBLISHED_SECONDS)
+
+    del dit, few, none
+    pipe.close()
+    pipe = vcore.load(folder, fast=True, attention="sta", attention_options={"strategy": strategy})
+    small, full, backend = Forward(pipe, SMALL), Forward(pipe, SIZE), pipe.attention[1]
+    small.ours(small.attention(make_backend("sage")))
+    fast_dense, fast_sparse = once(lambda: full.ours(full.attention(backend))), sparse_forwards(full, backend)
+    yield Row("Dense forward with --fast, beside exact", "s", fast_dense, dense)
+    yield Row("Those 50 steps with --fast, beside exact", "s", all_steps(fast_dense, fast_sparse), total, target=1.4)

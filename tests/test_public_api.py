@@ -51,14 +51,14 @@ vcore.sampling: NEGATIVE POSITIVE TEXT Branch Denoise Denoiser EncodeText Guidan
     Velocity draw_by_frame draw_noise guide guided latents_field make_scheduler relative_change scheduler_shift
     shift_sigma
 vcore.stage: FRAMES LATENTS NOISE SOUND Field Format Frames Progress Run Stage State Wrapper insert replace
-vcore.tensorfile: FLOATS NUMBERS StoredTensor read_header read_metadata
+vcore.tensorfile: FLOATS NUMBERS Packing StoredTensor read_header read_headers read_metadata
 vcore.testing: check_backend check_cache check_guidance check_method check_model check_sampler check_stage
     check_transform check_validator masked_attention
 vcore.tokens: read_tokenizer token_batch
 vcore.trainable: LATENT STATES STATE_TIMESTEPS Causality Encoders Row Shapes Trainable expect_shapes
 vcore.training: Batch CausalNetwork Loss Network Role Rollout StepwiseBackend Task TrainingMethod make_method
     noise_level shifted
-vcore.transform: Transform load_transformed
+vcore.transform: Change Transform load_transformed
 vcore.validator: Validator
 vcore.video: Stream Video
 vcore.weights: check_tensors load_weights read_tensor tensors_of write_tensors
@@ -67,9 +67,14 @@ vcore_attn_vsa: video_sparse_attention
 vcore_block_sparse: KernelChoice Tiling block_sparse_attention check_inputs choose_kernel kernel_name obstacle
     pool_tiles routed_attention three_sizes tile_inputs tile_video top_tiles with_text
 vcore_block_sparse.int8: Precision dense_int8 fast_options int8_kernel int8_obstacle quantised
-vcore_demo: FOLDER
+vcore_demo: DECODER FOLDER
 vcore_demo.judge: judge
 vcore_demo.scenes: Scene render
+vcore_enhance.taehv.decoder: TinyDecoder
+vcore_enhance.taehv.files: read_decoder write_random
+vcore_enhance.taehv.layout: Layout
+vcore_enhance.taehv.naive: NaiveDecoder
+vcore_enhance.taehv.stage: TinyDecode TinyDecodeOptions
 """
 
 

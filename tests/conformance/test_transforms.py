@@ -9,7 +9,8 @@ def test_fp8(tiny):
     check_transform("fp8", device="cuda", dtype=torch.bfloat16, checkpoint=tiny())
 
 
-def test_a_transform_that_cannot_run_says_why():
+def test_a_transform_that_cannot_run_says_why(monkeypatch):
+    monkeypatch.setattr("vcore_quant.fp8.FP8.unsupported", lambda *_: "it needs an NVIDIA GPU")
     with pytest.raises(AssertionError, match=r"the transform fp8: .*needs an NVIDIA GPU"):
         check_transform("fp8")
 

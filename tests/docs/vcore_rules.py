@@ -78,7 +78,7 @@ class Vcore:
         assert out.strip()
         return out
 
-    plugins = doctor = prints
+    plugins = doctor = quantize = prints
 
     def provide_inputs(self, arguments):
         for flags, make in INPUT_FLAGS.items():

@@ -19,6 +19,7 @@ from vcore.checkpoint import read_weights
 from vcore_demo import FOLDER
 from vcore_quant import ggml
 from vcore_quant.widened import Widened
+from vcore_train.data.checksums import read_values
 
 MIXED_GGUF = ["Q4_K", "Q6_K", "Q8_0", "F16", "Q5_K", "BF16", "Q4_0"]
 WRITERS = {
@@ -68,6 +69,7 @@ def test_any_rows_of_a_tensor_can_be_read(tmp_path, kind):
     [tensor] = read_weights([tmp_path / "file"]).values()
     tensor.packing.unpack(120, out := torch.empty(150, 256))
     torch.testing.assert_close(out, values[120:270])
+    torch.testing.assert_close(read_values(tensor, 300, 1000), values.flatten()[300:1300])
 
 
 @pytest.mark.parametrize("kind", WRITERS)

@@ -41,7 +41,6 @@ class StoredTensor:
     dtype: str
     shape: tuple[int, ...]
     offset: int
-    scale: None = None
     packing: Packing | None = None
 
 

@@ -31,5 +31,7 @@ def quantise(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     (rows, width), scale = x.shape, fp4.global_scale(x)
     codes = x.new_empty(rows, width // 2, dtype=torch.uint8)
     scales = x.new_empty(fp4.tiled_shape(rows, width // fp4.BLOCK), dtype=torch.float8_e4m3fn)
-    _quantise[(scales.numel() // 512,)](x.contiguous(), scale, codes, scales, rows, width, num_warps=8)
+    _quantise[(scales.numel() // 512,)](
+        x.contiguous(), scale, codes, scales, rows, width, num_warps=8, enable_fp_fusion=True
+    )
     return codes, scales, scale

@@ -46,6 +46,17 @@ def product(
     """int8 [rows, depth] by [columns, depth], each with a scale for every row of its own."""
     out, (*tile, warps, stages) = x.new_empty(len(x), len(weight), dtype=dtype), TILE
     _product[(triton.cdiv(len(x), tile[0]) * triton.cdiv(len(weight), tile[1]),)](
-        x, x_scale, weight, weight_scale, bias, out, len(x), *weight.shape, *tile, num_warps=warps, num_stages=stages
+        x,
+        x_scale,
+        weight,
+        weight_scale,
+        bias,
+        out,
+        len(x),
+        *weight.shape,
+        *tile,
+        num_warps=warps,
+        num_stages=stages,
+        enable_fp_fusion=True,
     )
     return out

@@ -46,15 +46,25 @@ def _signs() -> torch.Tensor:
     return torch.from_numpy(bits).view(_PROJECTIONS, -1).float() * 2 - 1
 
 
+def read_values(tensor: StoredTensor, start: int, count: int) -> torch.Tensor:
+    """A run of a tensor's values in float32, dequantised if it is packed."""
+    if tensor.packing is None:
+        offset = tensor.offset + start * NUMBERS[tensor.dtype][1]
+        return read_tensor(replace(tensor, shape=(count,), offset=offset)).float()
+    columns = math.prod(tensor.shape[1:])
+    first, skipped = divmod(start, columns)
+    rows = torch.empty(-(-(skipped + count) // columns), columns)
+    tensor.packing.unpack(first, rows)
+    return rows.flatten()[skipped : skipped + count]
+
+
 def _summarise_tensor(tensor: StoredTensor, file_digest: str) -> tuple[list[int], list[float]]:
     if tensor.offset < 0:  # A pickle's tensors cannot be read in place, so its whole file stands for each.
         return [zlib.crc32(file_digest.encode())] * len(_PRECISIONS), [0.0] * (1 + _PROJECTIONS)
     checksums, squares, projections = [0] * len(_PRECISIONS), 0.0, torch.zeros(_PROJECTIONS)
     count, signs = math.prod(tensor.shape), _signs()
     for number, start in enumerate(range(0, count, _VALUES_AT_ONCE)):
-        offset = tensor.offset + start * NUMBERS[tensor.dtype][1]
-        values = read_tensor(replace(tensor, shape=(min(count - start, _VALUES_AT_ONCE),), offset=offset)).float()
-        values *= tensor.scale or 1
+        values = read_values(tensor, start, min(count - start, _VALUES_AT_ONCE))
         for place, dtype in enumerate(_PRECISIONS):
             checksums[place] = zlib.crc32(values.to(dtype).float().numpy().data, checksums[place])
         squares += float(values @ values)
@@ -66,7 +76,7 @@ def summarise(tensors: Sequence[StoredTensor]) -> Summary:
     """The result is remembered under the digests of the files, so that their weights are read only once."""
     paths = sorted({tensor.path for tensor in tensors})
     digests = dict(zip(paths, file_digests(paths), strict=True))
-    places = [(digests[tensor.path], tensor.offset, tensor.shape, tensor.scale) for tensor in tensors]
+    places = [(digests[tensor.path], tensor.offset, tensor.shape) for tensor in tensors]
     note = cache_folder() / "encoders" / f"{hashlib.sha256(repr(places).encode()).hexdigest()}.npz"
     with suppress(OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile), np.load(note) as kept:
         return Summary(kept["checksums"], kept["sketches"])

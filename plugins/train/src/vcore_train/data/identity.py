@@ -4,7 +4,6 @@ import base64
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -16,10 +15,9 @@ from vcore.checkpoint import Checkpoint
 from vcore.options import Options
 from vcore.parts import Weights
 from vcore.runtime import Runtime
-from vcore.tensorfile import NUMBERS, StoredTensor
+from vcore.tensorfile import StoredTensor
 from vcore.trainable import Trainable
-from vcore.weights import read_tensor
-from vcore_train.data.checksums import Summary, same_weights, summarise
+from vcore_train.data.checksums import Summary, read_values, same_weights, summarise
 from vcore_train.encoders import checked_parts
 
 _VALUES_A_TENSOR = 3
@@ -87,8 +85,7 @@ def _numbers(config: Mapping[str, Any]) -> dict[str, list[float]]:
 def _sampled(tensor: StoredTensor) -> torch.Tensor:
     start = max(math.prod(tensor.shape) - _VALUES_A_TENSOR, 0) * 5 // 8
     count = min(math.prod(tensor.shape), _VALUES_A_TENSOR)
-    few = replace(tensor, shape=(count,), offset=tensor.offset + start * NUMBERS[tensor.dtype][1])
-    return torch.nn.functional.pad(read_tensor(few).float() * (tensor.scale or 1), (0, _VALUES_A_TENSOR - count))
+    return torch.nn.functional.pad(read_values(tensor, start, count), (0, _VALUES_A_TENSOR - count))
 
 
 def _identity(part: Weights, checkpoint: Checkpoint) -> Identity:
