@@ -1,5 +1,7 @@
 """Inputs on which 8-bit attention kernels are known to go wrong. Each changes Gaussian q, k and v in place."""
 
+import math
+
 
 def _offset(q, k, v):
     k += 30 * k[:, :1].clone()
@@ -18,7 +20,7 @@ def _peaked(q, k, v):
 def _sink(q, k, v):
     """One key takes much of every row, and the rest is a long tail of weights under 1 / 255 of it."""
     q[..., 0] = 4
-    k[:, 0, :, 0] = 0.25 * q.shape[-1] ** 0.5 * (0.5 + q.new_tensor(float(k.shape[1])).float().log())
+    k[:, 0, :, 0] = 0.25 * q.shape[-1] ** 0.5 * (0.5 + math.log(k.shape[1]))
     v[:, 1:] += 1
 
 

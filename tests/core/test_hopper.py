@@ -7,11 +7,13 @@ from vcore import hopper
 from vcore.hopper import attention, compiler
 from vcore_block_sparse.hopper_attention import recipe
 from vcore_block_sparse.int8 import hopper_attention as int8
+from vcore_block_sparse.int8 import quantise
 
 RECIPES = {
     "dense": (attention.SOURCE, *hopper.attend_resources(128, 128), {"BLOCK": 128, "DIM": 128}),
     **{name: recipe(name, 64, 128) for name in ("forward", "queries", "keys")},
     **{f"int8 by {rows}": int8.recipe(rows) for rows in int8.SHAPES},
+    "quantiser": (quantise.SOURCE, 256, 0, {}),
     "staggered": recipe("keys", 64, 128, 264),
 }
 

@@ -41,7 +41,7 @@ def _matrix_instructions(columns: int) -> Iterator[str]:
         ("mma", "float", 'k16.f32." TYPE "." TYPE "', ", 1, 1"),
         ("mma8", "float", "k32.f32.e4m3.e4m3", ", 1, 1"),
         ("mma8", "int", "k32.s32.s8.s8", ""),
-        ("mma8_unsigned", "int", "k32.s32.u8.s8", ""),
+        ("mma8_unsigned", "int", "k32.s32.u8.u8", ""),
     ):
         accumulators = ", ".join(f'"+{"r" if kind == "int" else "f"}"(d[{i}])' for i in range(count))
         instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}{types} {{{registers}}}"

@@ -4,7 +4,7 @@
 //   mma(d, a, b, accumulate)                d[64 x N] (+)= a[64 x 16] b[16 x N], from descriptors with K innermost
 //   mma<N_INNERMOST>(d, a, b, accumulate)   the same with a in registers, and either layout of b
 //   mma8(d, a, b, accumulate)               32 deep with K innermost, a either way: E4M3 into floats, or INT8 into ints
-//   mma8_unsigned(d, a, b, accumulate)      the same into ints, with a unsigned
+//   mma8_unsigned(d, a, b, accumulate)      the same into ints, from unsigned bytes
 // In d, lane l of warp w has d[4 j + 2 r + e] at row 16 w + 8 r + l / 4 and column 8 j + 2 (l % 4) + e.
 
 #define DEVICE __device__ __forceinline__

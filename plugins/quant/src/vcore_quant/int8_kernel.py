@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 # Rows, columns and depth of a tile, then warps and stages. It fits the 99 KiB of shared memory of RTX cards.
-TILE = 128, 256, 128, 8, 3
+TILE = 128, 128, 128, 4, 3
 
 
 @triton.jit(do_not_specialize=["rows"])

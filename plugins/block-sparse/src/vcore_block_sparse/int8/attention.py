@@ -109,7 +109,8 @@ def quantised(
     from vcore_block_sparse.int8.quantise import pack
 
     with runtime.current():
-        return _OnKernels(pack(q, k, v, counts, norm, with_means), counts, tiling, runtime, kernel == "hopper")
+        packed = pack(q, k, v, counts, norm, with_means, on_hopper=kernel == "hopper")
+    return _OnKernels(packed, counts, tiling, runtime, kernel == "hopper")
 
 
 def dense_int8(q: Tensor, k: Tensor, v: Tensor, norm: QKNorm | None = None, kernel: str = "auto") -> Tensor:

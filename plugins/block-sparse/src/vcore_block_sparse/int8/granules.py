@@ -7,7 +7,7 @@ are, so they cannot change the highest logit. For one head, a granule has:
 - keys, int8 [16, head_dim]. Slot 4 g + e is row 8 (e // 2) + 2 g + e % 2, so that a thread's four logits are adjacent
   slots, as the next product wants them. A row's runs of 16 bytes are swizzled: run i lies at i ^ row, modulo their
   number.
-- values, int8 [head_dim, 16].
+- values, bytes of [head_dim, 16].
 - notes, [4, 2] words: for each four slots, their float32 scale, and a byte each that is 1 for a real key.
 """
 

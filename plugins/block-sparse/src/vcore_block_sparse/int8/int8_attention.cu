@@ -10,6 +10,7 @@ constexpr int NOTE = 32, SMALL = STEP * NOTE + 32, WORKERS = TEAMS * GROUPS;
 constexpr float LOG2_255 = 7.99435344f;
 
 // With one tile there are no `starts` or `runs`. `mask`, `gate` and `coarse` may be null too.
+// Its keys may be cut into `parts`. Each then has its own `out`, and in `logs` the base-2 log of each row's sum.
 struct Inputs {
   const uint4* q;
   const float* q_scales;
@@ -19,15 +20,19 @@ struct Inputs {
   const int *starts, *runs;
   const u32 *gate, *coarse;
   u32* out;
+  float* logs;
   int* counter;
-  int jobs, run_count, heads, queries, granules, tiles, batch_rows, head_rows;
+  int jobs, run_count, heads, queries, granules, tiles, batch_rows, head_rows, parts;
 };
 
-// The queries of a job.
+// A job's queries. `both` counts the heads of all batch items.
 struct Run {
-  int tile, start, rows;
-  DEVICE Run(const Inputs& in, int job) : tile(0), start(job % in.run_count * 64 * GROUPS), rows(min(in.queries - start, 64 * GROUPS)) {
-    if (const int* own = in.runs + job % in.run_count * 3; in.runs) tile = own[0], start = own[1], rows = own[2];
+  int both, part, tile, start, rows;
+  DEVICE Run(const Inputs& in, int job) {
+    const int run = job % in.run_count;
+    both = job / in.run_count / in.parts, part = job / in.run_count % in.parts;
+    if (in.runs) tile = in.runs[3 * run], start = in.runs[3 * run + 1], rows = in.runs[3 * run + 2];
+    else tile = 0, start = run * 64 * GROUPS, rows = min(in.queries - start, 64 * GROUPS);
   }
 };
 
@@ -60,6 +65,27 @@ DEVICE u32 two_bytes(float low, float high, u32 above) {
   return word;
 }
 
+// `sum + weight * number * 2^-149`. The bits of a number below 2^23 are that float already, so nothing is converted.
+DEVICE float add_whole(float sum, float weight, int number) {
+  asm("fma.rn.f32 %0, %1, %2, %0;" : "+f"(sum) : "f"(weight), "f"(__int_as_float(number)));
+  return sum;
+}
+
+// Warpgroups take turns at the exponentials. Sharing them would keep all in the same phase, and the other units idle.
+DEVICE u32 turn_lock() { return shared_base() + SHARED_BYTES - 16 + threadIdx.x / 32 % 4 * 4; }
+DEVICE void take_turn(int group) {
+  if (ORDER == 2) {
+    if (threadIdx.x % 32 == 0)
+      asm volatile("{ .reg .pred busy; .reg .b32 old; RETRY: atom.shared.exch.b32 old, [%0], 1; setp.ne.b32 busy, old, 0; @busy nanosleep.u32 20; @busy bra RETRY; }" ::"r"(turn_lock()) : "memory");
+    __syncwarp();
+  } else if (ORDER) meet(4 + group, 256);
+}
+DEVICE void pass_turn(int group, u32 zero = 0) {
+  if (ORDER == 2) {
+    if (threadIdx.x % 32 == 0) asm volatile("st.volatile.shared.b32 [%0], %1;" ::"r"(turn_lock()), "r"(zero) : "memory");
+  } else if (ORDER) pass(4 + (group + 1) % WORKERS + zero, 256);
+}
+
 DEVICE void load(const Inputs& in, int team) {
   const int lane = threadIdx.x % 32;
   for (u32 j = 0;; ++j) {
@@ -74,11 +100,13 @@ DEVICE void load(const Inputs& in, int team) {
     wait(stage.empty(), 1 - stage.parity);
     if (job >= in.jobs) return publish(LAST);
 
-    const int head = job / in.run_count;
-    const i64 row = i64(head / in.heads * in.batch_rows + head % in.heads * in.head_rows + Run(in, job).tile) * in.tiles;
+    const Run run(in, job);
+    const int head = run.both;
+    const i64 row = i64(head / in.heads * in.batch_rows + head % in.heads * in.head_rows + run.tile) * in.tiles;
     _Pragma("unroll 1") for (int first = 0; first < in.tiles; first += 32) {
       const int tile = min(first + lane, in.tiles - 1);
-      const int start = in.starts ? in.starts[tile] : 0, end = in.starts ? in.starts[tile + 1] : in.granules;
+      const int start = in.starts ? in.starts[tile] : in.granules * run.part / in.parts;
+      const int end = in.starts ? in.starts[tile + 1] : in.granules * (run.part + 1) / in.parts;
       u32 seen = __ballot_sync(~0u, first + lane < in.tiles && (!in.mask || in.mask[row + tile]));
       _Pragma("unroll 1") for (; seen; seen &= seen - 1) {
         const int owner = __ffs(seen) - 1, to = __shfl_sync(~0u, end, owner);
@@ -111,7 +139,7 @@ DEVICE int own_row(int r) { return threadIdx.x / 32 % (4 * GROUPS) * 16 + thread
 // A job's queries go to `tile` with the 128-byte swizzle. Rows past its end repeat the last.
 DEVICE void fetch_queries(const Inputs& in, int job, int group, u32 tile, float (&scales)[2]) {
   const Run run(in, job);
-  const i64 first = i64(job / in.run_count) * in.queries + run.start;
+  const i64 first = i64(run.both) * in.queries + run.start;
   const int last = run.rows - 1, piece = threadIdx.x % 8, row = threadIdx.x % 128 / 8;
   meet(1 + group, 128);
   UNROLL for (int i = 0; i < 4; ++i) {
@@ -124,15 +152,17 @@ DEVICE void fetch_queries(const Inputs& in, int job, int group, u32 tile, float 
   meet(1 + group, 128);
 }
 
-DEVICE void store(const Inputs& in, int job, const float (&o)[DIM / 2], const float (&total)[2]) {
+DEVICE void store(const Inputs& in, int job, const float (&o)[DIM / 2], const float (&peak)[2], const float (&total)[2]) {
   const Run run(in, job);
-  const int quad = threadIdx.x % 4, both = job / in.run_count, batch = both / in.heads, head = both % in.heads;
+  const int quad = threadIdx.x % 4, both = run.both, batch = both / in.heads, head = both % in.heads;
   const float4* ranges = (const float4*)in.v_ranges + both * (DIM / 2) + quad;
   const u32* pooled = in.coarse + ((i64(batch) * in.tiles + run.tile) * in.heads + head) * (DIM / 2) + quad;
   UNROLL for (int r = 0; r < 2; ++r) {
     const float sum = row_sum(total[r]), any = sum != 0, inverse = any ? 1 / sum : 0;
     if (own_row(r) >= run.rows) continue;
-    const i64 word = ((i64(batch) * in.queries + run.start + own_row(r)) * in.heads + head) * (DIM / 2) + quad;
+    const i64 row = (i64(batch * in.parts + run.part) * in.queries + run.start + own_row(r)) * in.heads + head;
+    const i64 word = row * (DIM / 2) + quad;
+    if (in.logs && quad == 0) in.logs[row] = peak[r] + log2f(sum);
     u32 gates[DIM / 8], added[DIM / 8];
     UNROLL for (int i = 0; i < DIM / 8; ++i) {
       gates[i] = in.gate ? __ldg(in.gate + word + 4 * i) : pack(1, 1);
@@ -148,20 +178,28 @@ DEVICE void store(const Inputs& in, int job, const float (&o)[DIM / 2], const fl
 }
 
 // One step of one warpgroup. In granule g, a thread has the logits at(g, r, 0 to 3) of four keys that share a scale.
-DEVICE void step(const Stage& stage, int count, u32 queries, const float (&q_scale)[2], float (&o)[DIM / 2],
+DEVICE void step(const Stage& stage, int count, int group, u32 queries, const float (&q_scale)[2], float (&o)[DIM / 2],
                  float (&peak)[2], float (&total)[2]) {
   auto at = [](int g, int r, int e) { return 8 * g + e / 2 * 4 + 2 * r + e % 2; };
   const u32 notes = stage.notes + threadIdx.x % 4 * 8;
-  int products[64];
+  int products[QK_PARTS][64 / QK_PARTS];
   const u64 q = descriptor(queries, 16, 1024, true), k = descriptor(stage.keys, 16, 1024, true);
+  if (ORDER == 3) take_turn(group);
   mma_begin();
-  UNROLL for (int i = 0; i < DIM / 32; ++i) mma8(products, q + 2 * i, k + 2 * i, i > 0);
-  mma_commit();
+  UNROLL for (int part = 0; part < QK_PARTS; ++part) {
+    UNROLL for (int i = 0; i < DIM / 32; ++i) mma8(products[part], q + 2 * i, k + 2 * i + part * TILE / QK_PARTS / 16, i > 0);
+    mma_commit();
+  }
   float k_scale[STEP], s[64], weight[2];
   UNROLL for (int g = 0; g < STEP; ++g) k_scale[g] = __int_as_float(read_shared(notes + g * NOTE));
-  mma_wait<0>();
-  pin(products);
-  UNROLL for (int i = 0; i < 64; ++i) s[i] = products[i];
+  mma_wait<QK_PARTS - 1>();
+  pin(products[0]);
+  UNROLL for (int i = 0; i < 64 / QK_PARTS; ++i) s[i] = products[0][i];
+  if (QK_PARTS == 2) {
+    mma_wait<0>();
+    pin(products[QK_PARTS - 1]);
+    UNROLL for (int i = 0; i < 32; ++i) s[32 + i] = products[QK_PARTS - 1][i];
+  }
   if (count < STEP) UNROLL for (int g = 1; g < STEP; ++g) {
     if (g < count) continue;
     k_scale[g] = 1;
@@ -185,39 +223,47 @@ DEVICE void step(const Stage& stage, int count, u32 queries, const float (&q_sca
   }
 
   u32 p[STEP / 2][4], sums[2] = {};
+  if (ORDER == 3) pass_turn(group); else take_turn(group);
+  const float highest = ORDER ? __int_as_float(read_shared(stage.header() + 8)) : LOG2_255;
   UNROLL for (int g = 0; g < STEP; ++g) {
     const u32 real = read_shared(notes + g * NOTE + 4);
     UNROLL for (int r = 0; r < 2; ++r) {
-      auto level = [&](int e) { return exp2f(s[at(g, r, e)] * (k_scale[g] * q_scale[r]) + (LOG2_255 - top[r])); };
+      auto level = [&](int e) { return exp2f(s[at(g, r, e)] * (k_scale[g] * q_scale[r]) + (highest - top[r])); };
       const u32 word = two_bytes(level(0), level(1), two_bytes(level(2), level(3), 0));
       p[g / 2][g % 2 * 2 + r] = word;
-      asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sums[r]) : "r"(word), "r"(real));
+      asm volatile("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sums[r]) : "r"(word), "r"(real));
     }
+    if (ORDER != 3 && g == RELEASE) pass_turn(group, (sums[0] | sums[1]) >> 31);
   }
 
   // In two halves of the channels, so that the first is added up while the second is multiplied.
-  int read[2][DIM / 4];
+  constexpr int SOME = DIM / 2 / PV_PARTS;
+  int read[PV_PARTS][SOME];
   const u64 v = descriptor(stage.values(), GRANULE, 128, false);
   mma_begin();
-  UNROLL for (int half = 0; half < 2; ++half) {
+  UNROLL for (int half = 0; half < PV_PARTS; ++half) {
     UNROLL for (int i = 0; i < STEP / 2; ++i) mma8_unsigned(read[half], p[i], v + (2 * i * GRANULE + half * GRANULE / 2) / 16, i > 0);
     mma_commit();
   }
-  UNROLL for (int r = 0; r < 2; ++r) weight[r] = exp2f(top[r] - peak[r]), total[r] += weight[r] * int(sums[r]);
-  mma_wait<1>();
-  pin(read[0]);
-  UNROLL for (int i = 0; i < DIM / 4; ++i) o[i] += weight[i / 2 % 2] * read[0][i];
+  UNROLL for (int r = 0; r < 2; ++r) weight[r] = exp2f(top[r] - peak[r] + 100), total[r] = add_whole(total[r], weight[r], sums[r]);
+  if (PV_PARTS == 2) {
+    mma_wait<1>();
+    pin(read[0]);
+    UNROLL for (int i = 0; i < SOME; ++i) o[i] = add_whole(o[i], weight[i / 2 % 2], read[0][i]);
+  }
   mma_wait<0>();
-  pin(read[1]);
+  pin(read[PV_PARTS - 1]);
   if (threadIdx.x % 32 == 0) arrive(stage.empty());
-  UNROLL for (int i = 0; i < DIM / 4; ++i) o[DIM / 4 + i] += weight[i / 2 % 2] * read[1][i];
+  UNROLL for (int i = 0; i < SOME; ++i) o[DIM / 2 - SOME + i] = add_whole(o[DIM / 2 - SOME + i], weight[i / 2 % 2], read[PV_PARTS - 1][i]);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) int8_attention(const __grid_constant__ Inputs in) {
   if (threadIdx.x < TEAMS * STAGES) {
     const Stage stage(threadIdx.x / STAGES, threadIdx.x % STAGES);
     barrier_init(stage.full(), 1), barrier_init(stage.empty(), 4 * GROUPS), fence_async();
+    asm volatile("st.shared.f32 [%0], %1;" ::"r"(stage.header() + 8), "f"(LOG2_255) : "memory");
   }
+  if (threadIdx.x < 128) asm volatile("st.shared.b32 [%0], 0;" ::"r"(turn_lock()) : "memory");
   const int group = warpgroup();
   __syncthreads();
   if (group == WORKERS) {
@@ -230,6 +276,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) int8_attention(const __
   take_registers<WORKERS == 3 ? 160 : 232>();
   const int team = group / GROUPS;
   const u32 queries = shared_base() + TEAMS * STAGES * 2 * TILE + group * QUERIES;
+  if (ORDER != 2 && group == WORKERS - 1) pass_turn(group);
   for (u32 j = 0;;) {
     const Stage first(team, j);
     wait(first.full(), first.parity);
@@ -242,9 +289,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) int8_attention(const __
       const Stage stage(team, j++);
       wait(stage.full(), stage.parity);
       header = __shfl_sync(~0u, read_shared(stage.header() + 4), 0);
-      if (header != LAST) step(stage, header % LAST, queries, q_scale, o, peak, total);
+      if (header != LAST) step(stage, header % LAST, group, queries, q_scale, o, peak, total);
       else if (threadIdx.x % 32 == 0) arrive(stage.empty());
     } while (header < LAST);
-    store(in, job, o, total);
+    store(in, job, o, peak, total);
   }
 }

@@ -15,8 +15,8 @@ def _rounded(x: Tensor, largest: Tensor) -> Tensor:
     return (x / scale).round() * scale
 
 
-def _rotated(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype).float() @ hadamard(x.shape[-1], x.device, torch.float32)
+def _rotated(x: Tensor) -> Tensor:
+    return x @ hadamard(x.shape[-1], x.device, torch.float32)
 
 
 @dataclass
@@ -41,9 +41,9 @@ class Simulated:
         token, real = (first + filled).flatten(), (slots < count).flatten()
 
         q, k, v = (x.transpose(1, 2).float() for x in (self.q, self.k, self.v))
-        q = _rotated(q, dtype)
+        q = _rotated(q)
         q = _rounded(q, q.abs().amax(-1, keepdim=True)) / (dim & -dim) / dim**0.5
-        k = _rotated(k - k[:, :, :: sample_stride(k.shape[2])].mean(2, keepdim=True), dtype)
+        k = _rotated(k - k[:, :, :: sample_stride(k.shape[2])].mean(2, keepdim=True))
         k = k[:, :, token].unflatten(2, (-1, GROUP))
         k = _rounded(k, k.abs().amax((-1, -2), keepdim=True)).flatten(2, 3)
         low, high = v.aminmax(dim=2, keepdim=True)

@@ -1,7 +1,10 @@
-"""Triton kernels that norm, turn and quantise queries, keys and values into the layout of `granules`."""
+"""Kernels that norm, turn and quantise queries, keys and values into the layout of `granules`."""
 
+import ctypes
+import functools
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,10 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vcore import hopper
 from vcore.attention import QKNorm
 from vcore.layers import HeadNorm
 from vcore_block_sparse.int8.granules import GRANULE, SAMPLE, TINY, hadamard, run_table, sample_stride
 
+SOURCE = Path(__file__).with_name("rotate_and_round.cu")
 _CHUNKS, _TINY = 128, tl.constexpr(TINY)
 
 
@@ -52,15 +57,15 @@ def _extremes(v_ptr, out_ptr, batch_stride, stride, tokens, DIM: tl.constexpr):
 @triton.jit(do_not_specialize=["sampled"])
 def _statistics(
     extremes_ptr, sample_ptr, ranges_ptr, mean_ptr, batch_stride, stride, sampled,
-    DIM: tl.constexpr, CHUNKS: tl.constexpr, SAMPLE: tl.constexpr,
+    DIM: tl.constexpr, CHUNKS: tl.constexpr, SAMPLE: tl.constexpr, UNSIGNED: tl.constexpr,
 ):  # fmt: skip
-    """For 16 channels, the values' scale and centre, and the mean key."""
+    """For 16 channels, the values' scale and the value of 0, and the mean key."""
     head, batch = tl.program_id(0), tl.program_id(2).to(tl.int64)
     both, channel = batch * tl.num_programs(0) + head, tl.program_id(1) * 16 + tl.arange(0, 16)
     extremes_ptr += (both * CHUNKS + tl.arange(0, CHUNKS)[:, None]) * 2 * DIM + channel[None, :]
     low, high = tl.min(tl.load(extremes_ptr), 0), tl.max(tl.load(extremes_ptr + DIM), 0)
     tl.store(ranges_ptr + (both * DIM + channel) * 2, tl.maximum((high - low) / 254, _TINY))
-    tl.store(ranges_ptr + (both * DIM + channel) * 2 + 1, (high + low) / 2)
+    tl.store(ranges_ptr + (both * DIM + channel) * 2 + 1, low if UNSIGNED else (high + low) / 2)
     token = tl.arange(0, SAMPLE).to(tl.int64)[:, None]
     keys = tl.load(sample_ptr + batch * batch_stride + token * stride + head * DIM + channel, token < sampled, 0.0)
     tl.store(mean_ptr + both * DIM + channel, tl.sum(keys.to(tl.float32), 0) / sampled)
@@ -133,7 +138,7 @@ def _round_values(v_ptr, ranges_ptr, runs_ptr, out_ptr, sums_ptr, batch_stride, 
     ranges_ptr += (both * DIM + channel) * 2
     v = tl.where(real, (v - tl.load(ranges_ptr + 1)) * (1 / tl.load(ranges_ptr)), 0.0)
     out_ptr += (both * granules + granule) * 16 * DIM
-    tl.store(out_ptr + channel * 16 + slot, to_byte(tl.clamp(v, -127.0, 127.0)).to(tl.int8))
+    tl.store(out_ptr + channel * 16 + slot, to_byte(v).to(tl.int8))
 
 
 @dataclass
@@ -146,19 +151,35 @@ class Packed:
     v: Tensor
     notes: Tensor
     v_ranges: Tensor
-    """[batch, heads, head_dim, 2]: each channel's scale and centre."""
+    """[batch, heads, head_dim, 2]: each channel's scale, and the value that 0 stands for."""
     sums: Tensor | None
     """If asked for, [batch, granules, 3, heads, head_dim]: each granule's sum of queries, of keys and of values."""
 
 
+@functools.cache
+def _on_hopper(device: torch.device, dtype: torch.dtype) -> hopper.Kernel:
+    return hopper.Kernel(SOURCE, device, dtype, 256, 0)
+
+
 def _rows(x: Tensor) -> Tensor:
-    return x if x.stride()[2:] == (x.shape[3], 1) else x.contiguous()
+    """`x`, copied only if its tokens are not whole and aligned."""
+    aligned = x.data_ptr() % 16 == x.stride(0) % 8 == x.stride(1) % 8 == 0
+    return x if aligned and x.stride()[2:] == (x.shape[3], 1) else x.new_empty(x.shape).copy_(x)
 
 
 def pack(
-    q: Tensor, k: Tensor, v: Tensor, counts: tuple[tuple[int, ...], tuple[int, ...]], norm: QKNorm | None, sums: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    counts: tuple[tuple[int, ...], tuple[int, ...]],
+    norm: QKNorm | None,
+    sums: bool,
+    on_hopper: bool,
 ) -> Packed:
-    """`counts` has the tiles' sizes for the queries and for the keys. `sums` needs the same for both."""
+    """`counts` has the tiles' sizes for the queries and for the keys. `sums` needs the same for both.
+
+    Values run from 0 to 254 for the Hopper kernel, and otherwise from -127 to 127.
+    """
     (q, k, v), (batch, queries, heads, dim), keys = map(_rows, (q, k, v)), q.shape, k.shape[1]
     query_runs, key_runs = (run_table(tiles, GRANULE, q.device) for tiles in counts)
 
@@ -182,7 +203,7 @@ def pack(
     _extremes[heads, _CHUNKS, batch](v, extremes, *v.stride()[:2], keys, dim, enable_fp_fusion=True)
     _statistics[heads, dim // 16, batch](
         extremes, sample, packed.v_ranges, mean, *sample.stride()[:2], sample.shape[1], dim, _CHUNKS, SAMPLE,
-        enable_fp_fusion=True,
+        on_hopper, enable_fp_fusion=True,
     )  # fmt: skip
     _round_values[granules, heads, batch](
         v, packed.v_ranges, key_runs[0], packed.v, v_sums, *v.stride()[:2], keys, dim, num_warps=1,
@@ -191,10 +212,16 @@ def pack(
 
     def rotate_and_round(x: Tensor, layer: HeadNorm | None, mean: Tensor | None, runs: Any, *out: object) -> None:
         gain, rope, eps = (layer.weight, norm.rope.contiguous(), layer.eps) if norm and layer else (None, None, 0.0)
-        _rotate_and_round[runs[1], batch](
-            x, gain, rope, mean, hadamard(dim, x.device, x.dtype), runs[0], *out, *x.stride()[:2], x.shape[1], eps,
-            math.log2(math.e) / dim**1.5, heads, dim, enable_fp_fusion=True,
-        )  # fmt: skip
+        numbers = x.shape[1], eps, math.log2(math.e) / dim**1.5, heads
+        if on_hopper:
+            strides = ctypes.c_int64(x.stride(0) // 8), x.stride(1) // 8
+            gain = None if gain is None else gain.to(x.dtype)
+            _on_hopper(x.device, x.dtype)((runs[1], batch, 1), x, gain, rope, mean, runs[0], *out, *strides, *numbers)
+        else:
+            _rotate_and_round[runs[1], batch](
+                x, gain, rope, mean, hadamard(dim, x.device, x.dtype), runs[0], *out, *x.stride()[:2], *numbers, dim,
+                enable_fp_fusion=True,
+            )  # fmt: skip
 
     rotate_and_round(q, norm.q if norm else None, None, query_runs, packed.q, packed.q_scales, q_sums)
     rotate_and_round(k, norm.k if norm else None, mean, key_runs, packed.k, packed.notes, k_sums)
