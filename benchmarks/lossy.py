@@ -18,15 +18,26 @@ from benchmarks.random_wan import save_fastwan
 from vcore.cli import main
 from vcore.media.metrics import similarity
 from vcore_attn_sta.strategy import Strategy
+from vcore_demo import DECODER
 from vcore_demo.judge import judge
 from vcore_demo.words import COLOURS, MOTIONS, PLACES, SHAPES
+from vcore_enhance.taehv.files import write_random
 
 # Guidance would double every figure's denoising, and the benchmark's time.
 FULL = {**SIZE, "num_inference_steps": 20, "guidance_scale": 1, "seed": 0}
 CALIBRATION_PROMPTS, TEST_PROMPTS = 4, 16
+LOW_BIT: dict[str, dict[str, Any]] = {
+    "Sage": {"attention": "sage"},
+    **{
+        name.upper(): {"quantize": name, "quantize_options": {"text_encoder": False}}
+        for name in ("fp8", "int8", "nvfp4")
+    },
+    "INT8 decoder": {"model_options": {"decoder_precision": "int8"}},
+    "--fast": {"fast": True},
+}
 
 
-def lossy_options(folder: Path, arguments: Sequence[object], tile: str) -> dict[str, dict[str, Any]]:
+def lossy_options(folder: Path, arguments: Sequence[object], tile: str, decoder: Path) -> dict[str, dict[str, Any]]:
     """The keywords of `vcore.load` for each option, after calibrating and fitting with the commands' defaults."""
     strategy, fit = folder / "strategy.json", folder / "teacache.json"
     main(list(map(str, ["sta", "calibrate", *arguments, "--tile", tile, "-o", strategy])))
@@ -35,7 +46,8 @@ def lossy_options(folder: Path, arguments: Sequence[object], tile: str) -> dict[
         "STA calibrated": {"attention": "sta", "attention_options": {"strategy": strategy}},
         "VSA": {"attention": "vsa", "attention_options": {"sparsity": 0.8}},
         "TeaCache": {"teacache": json.loads(fit.read_text())["teacache"]},
-        "FP8": {"quantize": "fp8"},
+        **LOW_BIT,
+        "TAEHV": {"decoder": decoder},
     }
 
 
@@ -48,13 +60,15 @@ def speed(bench: Bench) -> Iterator[Row]:
         return time.perf_counter() - start
 
     flags = [f"--{name}={value}" for name, value in FULL.items()]
-    options = lossy_options(bench.scratch / "full", ["a red ball", "-m", bench.checkpoint, *flags], "6,8,8")
+    tiny = write_random(bench.scratch / "random-taew2_1.safetensors")
+    options = lossy_options(bench.scratch / "full", ["a red ball", "-m", bench.checkpoint, *flags], "6,8,8", tiny)
     save_fastwan(bench.checkpoint, gated := bench.scratch / "gated")
     bench.pipe.generate("a red ball", **FULL | {"num_inference_steps": 1})
     exact = seconds(bench.pipe)
     for name, keywords in options.items():
         model = gated if name == "VSA" else bench.checkpoint
-        pipe = vcore.load(model, model_options={"sampler": "scheduler"}, **keywords)
+        own = {"sampler": "scheduler", **keywords.get("model_options", {})}
+        pipe = vcore.load(model, **keywords | {"model_options": own})
         yield Row(f"{name}: prompt to frames at full size", "s", seconds(pipe), exact)
 
 
@@ -63,7 +77,7 @@ def quality(bench: Bench) -> Iterator[Row]:
     scenes = random.Random(0).sample(scenes, TEST_PROMPTS + CALIBRATION_PROMPTS)
     prompts = [f"a {colour} {shape} {MOTIONS[motion][0]} {PLACES[place][0]}" for colour, shape, motion, place in scenes]
     # The demo has 9 x 8 x 12 tokens, which the usual tile would cut in four.
-    options = lossy_options(bench.scratch / "demo", prompts[TEST_PROMPTS:], "3,2,2")
+    options = lossy_options(bench.scratch / "demo", prompts[TEST_PROMPTS:], "3,2,2", DECODER)
     # Random weights have no local heads for a budget to find, so this option has no figure at full size.
     careful = bench.scratch / "demo" / "budget.json"
     main(["sta", "calibrate", *prompts[TEST_PROMPTS:], "--tile=3,2,2", "--error-budget=0.2", "-o", str(careful)])

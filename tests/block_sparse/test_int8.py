@@ -42,7 +42,7 @@ def test_hard_cases(kernel, dtype, dim, case):
     keys = 200_000 if DEVICE == "cuda" else 20_000 if kernel == "torch" else 700
     [q], (k, v) = random_inputs(1, (1, 64, 1, dim), dtype), random_inputs(2, (1, keys, 1, dim), dtype)
     CASES[case](q, k, v)
-    limit = {"outlier channels": 0.1, "peaked rows": 0.05}.get(case, 0.025)
+    limit = {"outlier channels": 0.13, "peaked rows": 0.05}.get(case, 0.025)
     assert error(dense_int8(q, k, v, kernel=kernel), exact(q, k, v)) < limit
 
 

@@ -16,25 +16,25 @@ from vcore_block_sparse.int8.quantise import Packed
 
 SOURCE = Path(__file__).with_name("int8_attention.cu")
 # For the queries in a job: the teams in a block, a team's warpgroups and the steps in its ring.
-SHAPES = {192: (1, 3, 4), 128: (1, 2, 4), 64: (3, 1, 2)}
+SHAPES = {192: (1, 3, 4), 64: (3, 1, 2)}
 # The relative time that a query takes in each, since larger jobs share their keys.
-_COSTS = {192: 1.0, 128: 1.15, 64: 1.25}
+_COSTS = {192: 1.0, 64: 1.12}
 # What starting and finishing a job costs, in steps.
 _JOB_STEPS = 3
 
 
-VARIANT = {"ORDER": 0, "QK_PARTS": 1, "PV_PARTS": 2, "RELEASE": 7}
+VARIANT = {"TURNS": 1, "RELEASE": 5}
 
 
 def recipe(rows: int) -> tuple[Path, int, int, dict[str, int]]:
     """The kernel's source, threads, bytes of shared memory and constants."""
     teams, groups, stages = SHAPES[rows]
-    shared_bytes = teams * (stages * (32768 + 288) + groups * 8192) + 16
+    shared_bytes = teams * (stages * (32768 + 288) + groups * 8192)
     return (
         SOURCE,
         128 * (teams * groups + 1),
         shared_bytes,
-        {"TEAMS": teams, "GROUPS": groups, "STAGES": stages, **VARIANT},
+        {"TEAMS": teams, "GROUPS": groups, "STAGES": stages, **VARIANT, **({} if groups > 1 else {"TURNS": 0})},
     )
 
 
@@ -89,12 +89,15 @@ def attend(
 @triton.jit(do_not_specialize=["rows", "parts"])
 def _merge(partial_ptr, logs_ptr, out_ptr, rows, parts, DIM: tl.constexpr):
     """The mean of the parts' results, weighted by their sums."""
-    batch, part = tl.program_id(1).to(tl.int64), tl.arange(0, 4)[:, None, None]
-    row, channel = tl.program_id(0) * 16 + tl.arange(0, 16)[:, None], tl.arange(0, DIM)[None, :]
-    at = (batch * parts + part) * rows + tl.minimum(row, rows - 1)[None, :, :]
-    logs = tl.load(logs_ptr + at, part < parts, -float("inf"))
-    weights = tl.exp2(logs - tl.max(logs, 0, keep_dims=True))
-    partial = tl.load(partial_ptr + at * DIM + channel[None, :, :], part < parts, 0.0).to(tl.float32)
-    tl.store(
-        out_ptr + (batch * rows + row) * DIM + channel, tl.sum(weights * partial, 0) / tl.sum(weights, 0), row < rows
-    )
+    batch, channel = tl.program_id(1).to(tl.int64), tl.arange(0, DIM)[None, :]
+    row = tl.minimum(tl.program_id(0) * 16 + tl.arange(0, 16), rows - 1)[:, None]
+    peak, total = tl.full((16, 1), -float("inf"), tl.float32), tl.zeros((16, 1), tl.float32)
+    out = tl.zeros((16, DIM), tl.float32)
+    for part in range(parts):
+        at = (batch * parts + part) * rows + row
+        log = tl.load(logs_ptr + at)
+        higher = tl.maximum(peak, log)
+        decay, weight, peak = tl.exp2(peak - higher), tl.exp2(log - higher), higher
+        out = out * decay + weight * tl.load(partial_ptr + at * DIM + channel).to(tl.float32)
+        total = total * decay + weight
+    tl.store(out_ptr + (batch * rows + row) * DIM + channel, out * (1 / total))

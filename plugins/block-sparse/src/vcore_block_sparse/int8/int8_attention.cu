@@ -7,7 +7,7 @@
 constexpr int DIM = 128, STEP = 8, GRANULE = 16 * DIM, TILE = STEP * GRANULE, QUERIES = 64 * DIM;
 // Beside a step's keys and values lie its granules' notes, its header and its two barriers.
 constexpr int NOTE = 32, SMALL = STEP * NOTE + 32, WORKERS = TEAMS * GROUPS;
-constexpr float LOG2_255 = 7.99435344f;
+constexpr float LOG2_255 = 7.99435344f, LOWEST = -1e20f;
 
 // With one tile there are no `starts` or `runs`. `mask`, `gate` and `coarse` may be null too.
 // Its keys may be cut into `parts`. Each then has its own `out`, and in `logs` the base-2 log of each row's sum.
@@ -46,6 +46,7 @@ struct Stage {
   DEVICE u32 values() const { return keys + TILE; }
   // The job, or -1 if none is left; then the number of granules, with LAST in a job's last step.
   DEVICE u32 header() const { return notes + STEP * NOTE; }
+  DEVICE u32 log2_255() const { return header() + 8; }
   DEVICE u32 full() const { return header() + 16; }
   DEVICE u32 empty() const { return header() + 24; }
 };
@@ -71,19 +72,17 @@ DEVICE float add_whole(float sum, float weight, int number) {
   return sum;
 }
 
-// Warpgroups take turns at the exponentials. Sharing them would keep all in the same phase, and the other units idle.
-DEVICE u32 turn_lock() { return shared_base() + SHARED_BYTES - 16 + threadIdx.x / 32 % 4 * 4; }
-DEVICE void take_turn(int group) {
-  if (ORDER == 2) {
-    if (threadIdx.x % 32 == 0)
-      asm volatile("{ .reg .pred busy; .reg .b32 old; RETRY: atom.shared.exch.b32 old, [%0], 1; setp.ne.b32 busy, old, 0; @busy nanosleep.u32 20; @busy bra RETRY; }" ::"r"(turn_lock()) : "memory");
-    __syncwarp();
-  } else if (ORDER) meet(4 + group, 256);
+// A team's warpgroups take turns at the exponentials, or they would all be in the same phase and leave units idle.
+// ptxas moves arithmetic across barriers, so the turn begins with a load that the exponentials need, and the barrier
+// that ends it depends on their results.
+DEVICE float begin_turn(int group, const Stage& stage) {
+  if (!TURNS) return LOG2_255;
+  meet(4 + group, 256);
+  return __int_as_float(read_shared(stage.log2_255()));
 }
-DEVICE void pass_turn(int group, u32 zero = 0) {
-  if (ORDER == 2) {
-    if (threadIdx.x % 32 == 0) asm volatile("st.volatile.shared.b32 [%0], %1;" ::"r"(turn_lock()), "r"(zero) : "memory");
-  } else if (ORDER) pass(4 + (group + 1) % WORKERS + zero, 256);
+
+DEVICE void end_turn(int group, u32 sum) {
+  if (TURNS) pass(4 + (group + 1) % GROUPS + (sum >> 31), 256);
 }
 
 DEVICE void load(const Inputs& in, int team) {
@@ -177,54 +176,44 @@ DEVICE void store(const Inputs& in, int job, const float (&o)[DIM / 2], const fl
   }
 }
 
-// One step of one warpgroup. In granule g, a thread has the logits at(g, r, 0 to 3) of four keys that share a scale.
-DEVICE void step(const Stage& stage, int count, int group, u32 queries, const float (&q_scale)[2], float (&o)[DIM / 2],
-                 float (&peak)[2], float (&total)[2]) {
+// One step of one warpgroup, which returns the step's header. In granule g, a thread has the logits at(g, r, 0 to 3)
+// of four keys that share a scale.
+DEVICE int step(const Stage& stage, int group, u32 queries, const float (&q_scale)[2], float (&o)[DIM / 2],
+                float (&peak)[2], float (&total)[2]) {
   auto at = [](int g, int r, int e) { return 8 * g + e / 2 * 4 + 2 * r + e % 2; };
   const u32 notes = stage.notes + threadIdx.x % 4 * 8;
-  int products[QK_PARTS][64 / QK_PARTS];
   const u64 q = descriptor(queries, 16, 1024, true), k = descriptor(stage.keys, 16, 1024, true);
-  if (ORDER == 3) take_turn(group);
+  int s[64];
+  wait(stage.full(), stage.parity);
   mma_begin();
-  UNROLL for (int part = 0; part < QK_PARTS; ++part) {
-    UNROLL for (int i = 0; i < DIM / 32; ++i) mma8(products[part], q + 2 * i, k + 2 * i + part * TILE / QK_PARTS / 16, i > 0);
-    mma_commit();
-  }
-  float k_scale[STEP], s[64], weight[2];
+  UNROLL for (int i = 0; i < DIM / 32; ++i) mma8(s, q + 2 * i, k + 2 * i, i > 0);
+  mma_commit();
+  const int header = __shfl_sync(~0u, read_shared(stage.header() + 4), 0);
+  float k_scale[STEP], top[2], weight[2];
   UNROLL for (int g = 0; g < STEP; ++g) k_scale[g] = __int_as_float(read_shared(notes + g * NOTE));
-  mma_wait<QK_PARTS - 1>();
-  pin(products[0]);
-  UNROLL for (int i = 0; i < 64 / QK_PARTS; ++i) s[i] = products[0][i];
-  if (QK_PARTS == 2) {
-    mma_wait<0>();
-    pin(products[QK_PARTS - 1]);
-    UNROLL for (int i = 0; i < 32; ++i) s[32 + i] = products[QK_PARTS - 1][i];
+  mma_wait<0>();
+  pin(s);
+  // Slots that were not filled hold older keys. Their logits become minus infinity.
+  if (__builtin_expect(header % LAST < STEP, 0)) UNROLL for (int g = 0; g < STEP; ++g) {
+    if (g < header % LAST) continue;
+    k_scale[g] = INFINITY;
+    UNROLL for (int i = 0; i < 8; ++i) s[8 * g + i] = -1;
   }
-  if (count < STEP) UNROLL for (int g = 1; g < STEP; ++g) {
-    if (g < count) continue;
-    k_scale[g] = 1;
-    UNROLL for (int i = 0; i < 8; ++i) s[8 * g + i] = -INFINITY;
-  }
-
-  float top[2];
   UNROLL for (int r = 0; r < 2; ++r) {
-    top[r] = -INFINITY;
-    UNROLL for (int g = 0; g < STEP; ++g) {
-      const float best = fmaxf(fmaxf(s[at(g, r, 0)], s[at(g, r, 1)]), fmaxf(s[at(g, r, 2)], s[at(g, r, 3)]));
-      top[r] = fmaxf(top[r], best * k_scale[g]);
-    }
+    top[r] = LOWEST;
+    UNROLL for (int g = 0; g < STEP; ++g)
+      top[r] = fmaxf(top[r], k_scale[g] * max(max(s[at(g, r, 0)], s[at(g, r, 1)]), max(s[at(g, r, 2)], s[at(g, r, 3)])));
     top[r] = row_max(top[r]) * q_scale[r];
   }
   // A step may weigh up to 2^24 times the reference, so that the output seldom has to be rescaled.
-  if (__any_sync(~0u, top[0] > peak[0] + 24 || top[1] > peak[1] + 24)) UNROLL for (int r = 0; r < 2; ++r) {
+  if (__builtin_expect(__any_sync(~0u, top[0] - peak[0] > 24 || top[1] - peak[1] > 24), 0)) UNROLL for (int r = 0; r < 2; ++r) {
     const float higher = fmaxf(peak[r], top[r]), decay = exp2f(peak[r] - higher);
     peak[r] = higher, total[r] *= decay;
     UNROLL for (int i = 2 * r; i < DIM / 2; i += 4) o[i] *= decay, o[i + 1] *= decay;
   }
 
   u32 p[STEP / 2][4], sums[2] = {};
-  if (ORDER == 3) pass_turn(group); else take_turn(group);
-  const float highest = ORDER ? __int_as_float(read_shared(stage.header() + 8)) : LOG2_255;
+  const float highest = begin_turn(group, stage);
   UNROLL for (int g = 0; g < STEP; ++g) {
     const u32 real = read_shared(notes + g * NOTE + 4);
     UNROLL for (int r = 0; r < 2; ++r) {
@@ -233,37 +222,37 @@ DEVICE void step(const Stage& stage, int count, int group, u32 queries, const fl
       p[g / 2][g % 2 * 2 + r] = word;
       asm volatile("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sums[r]) : "r"(word), "r"(real));
     }
-    if (ORDER != 3 && g == RELEASE) pass_turn(group, (sums[0] | sums[1]) >> 31);
+    // A little early, since the next warpgroup takes a while to get going.
+    if (g == RELEASE) end_turn(group, sums[0] | sums[1]);
   }
 
   // In two halves of the channels, so that the first is added up while the second is multiplied.
-  constexpr int SOME = DIM / 2 / PV_PARTS;
-  int read[PV_PARTS][SOME];
+  int read[2][DIM / 4];
   const u64 v = descriptor(stage.values(), GRANULE, 128, false);
   mma_begin();
-  UNROLL for (int half = 0; half < PV_PARTS; ++half) {
-    UNROLL for (int i = 0; i < STEP / 2; ++i) mma8_unsigned(read[half], p[i], v + (2 * i * GRANULE + half * GRANULE / 2) / 16, i > 0);
+  UNROLL for (int half = 0; half < 2; ++half) {
+    UNROLL for (int i = 0; i < STEP / 2; ++i)
+      mma8_unsigned(read[half], p[i], v + (2 * i * GRANULE + half * GRANULE / 2) / 16, i > 0);
     mma_commit();
   }
+  // 2^100 makes up for most of `add_whole`'s factor. The rest cancels between the output and its total.
   UNROLL for (int r = 0; r < 2; ++r) weight[r] = exp2f(top[r] - peak[r] + 100), total[r] = add_whole(total[r], weight[r], sums[r]);
-  if (PV_PARTS == 2) {
-    mma_wait<1>();
-    pin(read[0]);
-    UNROLL for (int i = 0; i < SOME; ++i) o[i] = add_whole(o[i], weight[i / 2 % 2], read[0][i]);
-  }
+  mma_wait<1>();
+  pin(read[0]);
+  UNROLL for (int i = 0; i < DIM / 4; ++i) o[i] = add_whole(o[i], weight[i / 2 % 2], read[0][i]);
   mma_wait<0>();
-  pin(read[PV_PARTS - 1]);
+  pin(read[1]);
   if (threadIdx.x % 32 == 0) arrive(stage.empty());
-  UNROLL for (int i = 0; i < SOME; ++i) o[DIM / 2 - SOME + i] = add_whole(o[DIM / 2 - SOME + i], weight[i / 2 % 2], read[PV_PARTS - 1][i]);
+  UNROLL for (int i = 0; i < DIM / 4; ++i) o[DIM / 4 + i] = add_whole(o[DIM / 4 + i], weight[i / 2 % 2], read[1][i]);
+  return header;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) int8_attention(const __grid_constant__ Inputs in) {
   if (threadIdx.x < TEAMS * STAGES) {
     const Stage stage(threadIdx.x / STAGES, threadIdx.x % STAGES);
     barrier_init(stage.full(), 1), barrier_init(stage.empty(), 4 * GROUPS), fence_async();
-    asm volatile("st.shared.f32 [%0], %1;" ::"r"(stage.header() + 8), "f"(LOG2_255) : "memory");
+    asm volatile("st.shared.f32 [%0], %1;" ::"r"(stage.log2_255()), "f"(LOG2_255) : "memory");
   }
-  if (threadIdx.x < 128) asm volatile("st.shared.b32 [%0], 0;" ::"r"(turn_lock()) : "memory");
   const int group = warpgroup();
   __syncthreads();
   if (group == WORKERS) {
@@ -276,7 +265,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) int8_attention(const __
   take_registers<WORKERS == 3 ? 160 : 232>();
   const int team = group / GROUPS;
   const u32 queries = shared_base() + TEAMS * STAGES * 2 * TILE + group * QUERIES;
-  if (ORDER != 2 && group == WORKERS - 1) pass_turn(group);
+  if (group == GROUPS - 1) end_turn(group, 0);
   for (u32 j = 0;;) {
     const Stage first(team, j);
     wait(first.full(), first.parity);
@@ -284,14 +273,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) int8_attention(const __
     if (job < 0) return;
     float o[DIM / 2] = {}, peak[2] = {-INFINITY, -INFINITY}, total[2] = {}, q_scale[2];
     fetch_queries(in, job, group, queries, q_scale);
-    int header;
-    do {
-      const Stage stage(team, j++);
-      wait(stage.full(), stage.parity);
-      header = __shfl_sync(~0u, read_shared(stage.header() + 4), 0);
-      if (header != LAST) step(stage, header % LAST, group, queries, q_scale, o, peak, total);
-      else if (threadIdx.x % 32 == 0) arrive(stage.empty());
-    } while (header < LAST);
+    while (step(Stage(team, j++), group, queries, q_scale, o, peak, total) < LAST) {}
     store(in, job, o, peak, total);
   }
 }

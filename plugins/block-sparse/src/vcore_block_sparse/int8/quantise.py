@@ -107,7 +107,7 @@ def _rotate_and_round(
         x = tl.dot(x.to(hadamard.dtype), hadamard, input_precision="ieee")
         largest = tl.max(tl.abs(x), 1)
         if mean_ptr is None:
-            scale = tl.maximum(largest / 127, _TINY)
+            scale = largest / 127 + _TINY
             out = to_byte(x * (1 / scale)[:, None]).to(tl.int8)
             tl.store(out_ptr + (both * tokens + token[:, None]) * DIM + channel, out, slot[:, None] < count)
             tl.store(scales_ptr + both * tokens + token, scale * factor, slot < count)

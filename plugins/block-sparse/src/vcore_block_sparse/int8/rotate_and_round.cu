@@ -109,7 +109,7 @@ rotate_and_round(const uint4* __restrict__ x, const uint4* __restrict__ gain, co
     UNROLL for (int i = 1; i < OWN; ++i) largest = fmaxf(largest, fabsf(own[i]));
     largest = row_max(largest);
     if (mean) UNROLL for (int bit = 4; bit < 16; bit *= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, bit));
-    const float scale = fmaxf(largest / 127, 1e-30f), inverse = 1 / scale;
+    const float scale = largest / 127 + 1e-30f, inverse = 1 / scale;
     const int row = slot % 4 / 2 * 8 + slot / 4 * 2 + slot % 2;
     uint4* to = out + (mean ? (both * gridDim.x + granule) * 16 + row : both * tokens + token) * (DIM / 16);
     if (mean || slot < count) UNROLL for (int piece = 0; piece < 2; ++piece) {

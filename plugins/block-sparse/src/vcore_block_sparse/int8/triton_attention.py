@@ -15,8 +15,7 @@ from vcore_block_sparse.int8.quantise import Packed, own_run, to_byte
 from vcore_block_sparse.key_lists import key_lists
 
 _WHOLE, _LOG2_127 = 4, tl.constexpr(math.log2(127))
-TUNING = {"STEP": 4, "num_stages": 3}
-ROWS = None
+_ROWS, _STEP = 64, 4
 
 
 @triton.jit
@@ -114,10 +113,10 @@ def attend(
     (batch, queries, heads, dim), lists, numbers = out.shape, None, (0, 0, 0, 0)
     if mask is not None:
         lists, (*numbers, _) = key_lists(mask, granule_starts(counts[1], out.device), _list_sizes(counts[1]))
-    rows = ROWS or (128 if counts[0][0] >= 128 else 64)
-    jobs, count = run_table(counts[0], rows, out.device)
+    jobs, count = run_table(counts[0], _ROWS, out.device)
+    # With 168 registers, three programs share a multiprocessor. Walking a list takes more.
     _attend[count, heads, batch](
         packed.q, packed.q_scales, packed.k, packed.v, packed.notes, packed.v_ranges, coarse, gate, out, jobs, lists,
-        queries, packed.k.shape[2], len(counts[1]), *numbers, dim, rows, **TUNING, num_warps=rows // 16,
-        enable_fp_fusion=True,
+        queries, packed.k.shape[2], len(counts[1]), *numbers, dim, _ROWS, _STEP, num_warps=4, num_stages=3,
+        maxnreg=168 if mask is None else None, enable_fp_fusion=True,
     )  # fmt: skip
