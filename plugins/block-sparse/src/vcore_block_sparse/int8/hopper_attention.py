@@ -23,7 +23,7 @@ _COSTS = {192: 1.0, 64: 1.12}
 _JOB_STEPS = 3
 
 
-VARIANT = {"TURNS": 1, "RELEASE": 5}
+VARIANT = {"TURNS": 0, "RELEASE": 5}
 
 
 def recipe(rows: int) -> tuple[Path, int, int, dict[str, int]]:
