@@ -1,4 +1,4 @@
-"""Launches `int8_attention.cu`."""
+"""Launches `int8_attention.cu`, and merges its parts."""
 
 import ctypes
 import functools
@@ -23,19 +23,11 @@ _COSTS = {192: 1.0, 64: 1.12}
 _JOB_STEPS = 3
 
 
-VARIANT = {"TURNS": 0, "RELEASE": 5}
-
-
 def recipe(rows: int) -> tuple[Path, int, int, dict[str, int]]:
     """The kernel's source, threads, bytes of shared memory and constants."""
     teams, groups, stages = SHAPES[rows]
     shared_bytes = teams * (stages * (32768 + 288) + groups * 8192)
-    return (
-        SOURCE,
-        128 * (teams * groups + 1),
-        shared_bytes,
-        {"TEAMS": teams, "GROUPS": groups, "STAGES": stages, **VARIANT, **({} if groups > 1 else {"TURNS": 0})},
-    )
+    return SOURCE, 512, shared_bytes, {"TEAMS": teams, "GROUPS": groups, "STAGES": stages}
 
 
 @functools.cache

@@ -7,6 +7,7 @@
 constexpr int DIM = 128, STEP = 8, GRANULE = 16 * DIM, TILE = STEP * GRANULE, QUERIES = 64 * DIM;
 // Beside a step's keys and values lie its granules' notes, its header and its two barriers.
 constexpr int NOTE = 32, SMALL = STEP * NOTE + 32, WORKERS = TEAMS * GROUPS;
+static_assert(WORKERS == 3, "the registers are shared out for three");
 constexpr float LOG2_255 = 7.99435344f, LOWEST = -1e20f;
 
 // With one tile there are no `starts` or `runs`. `mask`, `gate` and `coarse` may be null too.
@@ -46,7 +47,6 @@ struct Stage {
   DEVICE u32 values() const { return keys + TILE; }
   // The job, or -1 if none is left; then the number of granules, with LAST in a job's last step.
   DEVICE u32 header() const { return notes + STEP * NOTE; }
-  DEVICE u32 log2_255() const { return header() + 8; }
   DEVICE u32 full() const { return header() + 16; }
   DEVICE u32 empty() const { return header() + 24; }
 };
@@ -72,19 +72,6 @@ DEVICE float add_whole(float sum, float weight, int number) {
   return sum;
 }
 
-// A team's warpgroups take turns at the exponentials, or they would all be in the same phase and leave units idle.
-// ptxas moves arithmetic across barriers, so the turn begins with a load that the exponentials need, and the barrier
-// that ends it depends on their results.
-DEVICE float begin_turn(int group, const Stage& stage) {
-  if (!TURNS) return LOG2_255;
-  meet(4 + group, 256);
-  return __int_as_float(read_shared(stage.log2_255()));
-}
-
-DEVICE void end_turn(int group, u32 sum) {
-  if (TURNS) pass(4 + (group + 1) % GROUPS + (sum >> 31), 256);
-}
-
 DEVICE void load(const Inputs& in, int team) {
   const int lane = threadIdx.x % 32;
   for (u32 j = 0;; ++j) {
@@ -93,7 +80,8 @@ DEVICE void load(const Inputs& in, int team) {
     int filled = 0;
     auto publish = [&](int flag) {
       if (lane != 0) return;
-      asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(stage.header()), "r"(job < in.jobs ? job : -1), "r"(filled | flag) : "memory");
+      asm volatile("st.shared.v2.b32 [%0], {%1, %2};"
+                   ::"r"(stage.header()), "r"(job < in.jobs ? job : -1), "r"(filled | flag) : "memory");
       arrive_expecting(stage.full(), filled * (2 * GRANULE + NOTE));
     };
     wait(stage.empty(), 1 - stage.parity);
@@ -178,7 +166,7 @@ DEVICE void store(const Inputs& in, int job, const float (&o)[DIM / 2], const fl
 
 // One step of one warpgroup, which returns the step's header. In granule g, a thread has the logits at(g, r, 0 to 3)
 // of four keys that share a scale.
-DEVICE int step(const Stage& stage, int group, u32 queries, const float (&q_scale)[2], float (&o)[DIM / 2],
+DEVICE int step(const Stage& stage, u32 queries, const float (&q_scale)[2], float (&o)[DIM / 2],
                 float (&peak)[2], float (&total)[2]) {
   auto at = [](int g, int r, int e) { return 8 * g + e / 2 * 4 + 2 * r + e % 2; };
   const u32 notes = stage.notes + threadIdx.x % 4 * 8;
@@ -206,24 +194,22 @@ DEVICE int step(const Stage& stage, int group, u32 queries, const float (&q_scal
     top[r] = row_max(top[r]) * q_scale[r];
   }
   // A step may weigh up to 2^24 times the reference, so that the output seldom has to be rescaled.
-  if (__builtin_expect(__any_sync(~0u, top[0] - peak[0] > 24 || top[1] - peak[1] > 24), 0)) UNROLL for (int r = 0; r < 2; ++r) {
-    const float higher = fmaxf(peak[r], top[r]), decay = exp2f(peak[r] - higher);
-    peak[r] = higher, total[r] *= decay;
-    UNROLL for (int i = 2 * r; i < DIM / 2; i += 4) o[i] *= decay, o[i + 1] *= decay;
-  }
+  if (__builtin_expect(__any_sync(~0u, top[0] - peak[0] > 24 || top[1] - peak[1] > 24), 0))
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const float higher = fmaxf(peak[r], top[r]), decay = exp2f(peak[r] - higher);
+      peak[r] = higher, total[r] *= decay;
+      UNROLL for (int i = 2 * r; i < DIM / 2; i += 4) o[i] *= decay, o[i + 1] *= decay;
+    }
 
   u32 p[STEP / 2][4], sums[2] = {};
-  const float highest = begin_turn(group, stage);
   UNROLL for (int g = 0; g < STEP; ++g) {
     const u32 real = read_shared(notes + g * NOTE + 4);
     UNROLL for (int r = 0; r < 2; ++r) {
-      auto level = [&](int e) { return exp2f(s[at(g, r, e)] * (k_scale[g] * q_scale[r]) + (highest - top[r])); };
+      auto level = [&](int e) { return exp2f(s[at(g, r, e)] * (k_scale[g] * q_scale[r]) + (LOG2_255 - top[r])); };
       const u32 word = two_bytes(level(0), level(1), two_bytes(level(2), level(3), 0));
       p[g / 2][g % 2 * 2 + r] = word;
       asm volatile("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sums[r]) : "r"(word), "r"(real));
     }
-    // A little early, since the next warpgroup takes a while to get going.
-    if (g == RELEASE) end_turn(group, sums[0] | sums[1]);
   }
 
   // In two halves of the channels, so that the first is added up while the second is multiplied.
@@ -236,7 +222,8 @@ DEVICE int step(const Stage& stage, int group, u32 queries, const float (&q_scal
     mma_commit();
   }
   // 2^100 makes up for most of `add_whole`'s factor. The rest cancels between the output and its total.
-  UNROLL for (int r = 0; r < 2; ++r) weight[r] = exp2f(top[r] - peak[r] + 100), total[r] = add_whole(total[r], weight[r], sums[r]);
+  UNROLL for (int r = 0; r < 2; ++r)
+    weight[r] = exp2f(top[r] - peak[r] + 100), total[r] = add_whole(total[r], weight[r], sums[r]);
   mma_wait<1>();
   pin(read[0]);
   UNROLL for (int i = 0; i < DIM / 4; ++i) o[i] = add_whole(o[i], weight[i / 2 % 2], read[0][i]);
@@ -251,21 +238,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) int8_attention(const __
   if (threadIdx.x < TEAMS * STAGES) {
     const Stage stage(threadIdx.x / STAGES, threadIdx.x % STAGES);
     barrier_init(stage.full(), 1), barrier_init(stage.empty(), 4 * GROUPS), fence_async();
-    asm volatile("st.shared.f32 [%0], %1;" ::"r"(stage.log2_255()), "f"(LOG2_255) : "memory");
   }
   const int group = warpgroup();
   __syncthreads();
   if (group == WORKERS) {
-    give_up_registers<WORKERS == 3 ? 32 : 40>();
+    give_up_registers<32>();
     const int team = __shfl_sync(~0u, threadIdx.x / 32 % 4, 0);
     if (team < TEAMS) load(in, team);
     return;
   }
 
-  take_registers<WORKERS == 3 ? 160 : 232>();
+  take_registers<160>();
   const int team = group / GROUPS;
   const u32 queries = shared_base() + TEAMS * STAGES * 2 * TILE + group * QUERIES;
-  if (group == GROUPS - 1) end_turn(group, 0);
   for (u32 j = 0;;) {
     const Stage first(team, j);
     wait(first.full(), first.parity);
@@ -273,7 +258,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) int8_attention(const __
     if (job < 0) return;
     float o[DIM / 2] = {}, peak[2] = {-INFINITY, -INFINITY}, total[2] = {}, q_scale[2];
     fetch_queries(in, job, group, queries, q_scale);
-    while (step(Stage(team, j++), group, queries, q_scale, o, peak, total) < LAST) {}
+    while (step(Stage(team, j++), queries, q_scale, o, peak, total) < LAST) {}
     store(in, job, o, peak, total);
   }
 }
