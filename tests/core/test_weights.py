@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 import vcore
 from tests.helpers import edit_json
 from vcore import weights
+from vcore.checkpoint import read_weights
 from vcore.namemap import NameMap, Rule
 from vcore.tensorfile import read_header
 
@@ -138,3 +139,10 @@ def test_a_checkpoints_own_code_is_never_run(checkpoint):
     index = json.loads((checkpoint / "model_index.json").read_text())
     edit_json(checkpoint / "model_index.json", tokenizer=["own", index["tokenizer"][1]])
     assert vcore.load(checkpoint).part("tokenizer")("a ball").input_ids
+
+
+def test_a_broken_weight_format_stops_no_file_that_needs_none_of_it(install, tmp_path, caplog):
+    install("broken", "@hookimpl\ndef vcore_weight_formats(): return [Component('gone', 'nowhere:read')]")
+    save_file({"weight": torch.ones(2), "position_ids": torch.arange(2)}, file := tmp_path / "model.safetensors")
+    assert read_weights([file]).keys() == {"weight", "position_ids"}
+    assert "skipping a weight format: the weight format 'gone' of broken failed to load" in caplog.text

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -20,6 +21,8 @@ from vcore.tensorfile import FLOATS, StoredTensor, read_headers
 
 __all__ = ["Checkpoint"]
 
+log = logging.getLogger("vcore")
+
 # A hub's patterns match across slashes, so these also reach folders inside a part's.
 _INDEXES = ("model_index.json", "modular_model_index.json")
 _CONFIGS = (*_INDEXES, "vcore.json", "*/config.json", "*/*_config.json", "*/*.safetensors.index.json")
@@ -35,7 +38,12 @@ def read_weights(files: Sequence[Path]) -> dict[str, StoredTensor]:
         if all(tensor.dtype in FLOATS for tensor in plain.values()):
             return plain
     for name in registry().claims("weight format"):
-        if (tensors := registry().load("weight format", name)(files)) is not None:
+        try:
+            read = registry().load("weight format", name)
+        except VcoreError as error:  # One broken plugin must not stop the files that need none of it.
+            log.warning(f"skipping a weight format: {error}")
+            continue
+        if (tensors := read(files)) is not None:
             return tensors
     return read_headers(files)
 
