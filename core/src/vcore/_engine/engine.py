@@ -14,7 +14,7 @@ from vcore._engine.fast import fast_options
 from vcore._engine.latents import Given, Undecoded
 from vcore._engine.metadata import describe_options
 from vcore._engine.options import LoadOptions
-from vcore._engine.placement import MemoryEstimate, Placement
+from vcore._engine.placement import Placement
 from vcore._engine.plan import RequestPlan, describe, describe_decoder, describe_output
 from vcore._engine.planner import Planner
 from vcore._engine.replicas import check_agreement
@@ -69,7 +69,7 @@ class Engine:
         store, ranks = Store(components), components.ranks(False)
         if spare := components.model.checkpoint.single_files.keys() - {x.folder for x in store.targets.values()}:
             raise VcoreError(f"this model has no {min(spare)} for a file to replace")
-        if self._wants_shards(components, store, ranks.sp_size):
+        if self._planner.wants_shards(components, store, ranks.sp_size):
             store.shard(ranks)
         return store
 
@@ -79,16 +79,9 @@ class Engine:
         self._store = self._store or self._new_store(self.components)
         return self._store
 
-    def _wants_shards(self, components: Components, store: Store, ranks: int) -> bool:
-        def estimate() -> MemoryEstimate:
-            return self._planner.estimate(components.defaults.typical(), components, store, components.stages, ranks)
-
-        shardable = all(transform.shardable for transform in components.transforms.values())
-        return shardable and self._planner.wants_shards(estimate, ranks)
-
     def needs_shards(self, ranks: int) -> bool:
         """Whether that many ranks would have to share the DiT's weights."""
-        return self._wants_shards(self.components, self.store, ranks)
+        return self._planner.wants_shards(self.components, self.store, ranks)
 
     def set_loras(self, loras: tuple[Lora, ...]) -> None:
         """A LoRA that was trained for another backend or kind of sampling loads the whole model anew."""

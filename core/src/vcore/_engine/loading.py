@@ -6,7 +6,6 @@ import logging
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import torch
 from torch import nn
@@ -14,8 +13,7 @@ from torch import nn
 from vcore._engine.placement import Footprint
 from vcore._engine.registry import describe
 from vcore._engine.resolve import Components
-from vcore.attention import AttentionBackend, Geometry, SelfAttention
-from vcore.checkpoint import Checkpoint
+from vcore.attention import Geometry, SelfAttention
 from vcore.errors import VcoreError
 from vcore.layers import warm_ups
 from vcore.parts import DiT, Part, Weights
@@ -61,20 +59,17 @@ def build_parts(components: Components) -> Mapping[str, Part]:
 
 
 def drop_absent_weights(
-    parts: Mapping[str, Part],
-    backend: AttentionBackend,
-    checkpoint: Checkpoint,
-    changes: Mapping[str, Sequence[Change]],
+    parts: Mapping[str, Part], components: Components, changes: Mapping[str, Sequence[Change]]
 ) -> bool:
     """Take the backend's weights out of each DiT whose files and LoRAs hold none of them, if it can do without."""
-    dropped = False
+    backend, dropped = components.backend, False
     for name, part in dits(parts).items():
         layers = dict(_attention_layers(part.module))
         own = {name: p for prefix, layer in layers.items() for name, p in layer.named_parameters(prefix)}
         supplied = own.keys() & {change.name for change in changes.get(name, ()) if change.replaces}
         if not (supplied or (own and backend.without_weights)):
             continue
-        stored = part.stored(checkpoint)
+        stored = part.stored(components.model.checkpoint)
         if any(piece.stored in stored for piece in part.naming(stored).pieces(own)):
             continue
         if supplied:
@@ -111,15 +106,9 @@ def seconds_saved(request: Request, geometry: Geometry) -> float:
     return 4e-8 * pixels + 2e-10 * activations * passes * (2 if request.guided else 1)
 
 
-def load_parts(
-    parts: Mapping[str, Part],
-    backend: AttentionBackend,
-    runtime: Runtime,
-    kernels: str,
-    fused: bool,
-    load: Callable[[], Any],
-) -> bool:
+def load_parts(parts: Mapping[str, Part], components: Components, fused: bool, load: Callable[[], None]) -> bool:
     """Compile the parts' kernels while `load` runs, and say whether the fused ones can be used."""
+    runtime = components.runtime
     failure = triton_obstacle(runtime.device) if fused else None
     weights = [part for part in parts.values() if isinstance(part, Weights)]
 
@@ -141,10 +130,10 @@ def load_parts(
             # A backend that fails here will fail again in its first call, which reports it.
             layers = [layer for part in dits(parts).values() for _, layer in _attention_layers(part.module)]
             for shape in {(layer.heads, layer.head_dim) for layer in layers}:
-                pool.submit(warm, functools.partial(backend.warm_up, *shape), runtime.dtype)
+                pool.submit(warm, functools.partial(components.backend.warm_up, *shape), runtime.dtype)
         load()
     failure = failure or next((describe(error) for job in compiling if (error := job.exception())), None)
-    if failure and kernels == "triton":
+    if failure and components.options.kernels == "triton":
         raise VcoreError(f"the Triton kernels cannot run: {failure}")
     if failure:
         log.warning(f"running without fused kernels, which is slower: {failure}")

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -58,13 +58,16 @@ class Planner:
         footprints = {name: store.footprints[name] for parts in (*used, store.lent) for name in parts}
         return MemoryEstimate(footprints, used, working, store.lent)
 
-    def wants_shards(self, estimating: Callable[[], MemoryEstimate], ranks: int) -> bool:
+    def wants_shards(self, components: Components, store: Store, ranks: int) -> bool:
         """Whether a DiT fits no one card. This goes by the card's size and not by what is free, so that ranks agree."""
         device = self._runtime.device
+        if not all(transform.shardable for transform in components.transforms.values()):
+            return False
         if self._mode != "auto" or ranks == 1:
             return self._mode == "sharded"
         card = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else math.inf
-        estimate, room = estimating(), min(card, self._cap or math.inf) - 2 * memory.overhead(device)
+        estimate = self.estimate(components.defaults.typical(), components, store, components.stages, ranks)
+        room = min(card, self._cap or math.inf) - 2 * memory.overhead(device)
         return any(
             part.is_dit and part.total + estimate.working[name] > room for name, part in estimate.footprints.items()
         )

@@ -39,7 +39,7 @@ class Plugin:
 
 
 def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, VcoreError) else f"{type(error).__name__}: {error}"
 
 
 @functools.cache
@@ -71,7 +71,7 @@ def _load(entry: metadata.EntryPoint) -> Plugin:
     try:
         plugin.components = _components(entry.load())
     except (Exception, SystemExit) as error:
-        plugin.error = str(error) if isinstance(error, VcoreError) else describe(error)
+        plugin.error = describe(error)
     return plugin
 
 

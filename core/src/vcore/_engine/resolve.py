@@ -116,9 +116,8 @@ def _named(kind: str, choices: Sequence[Any] | Mapping[str, Any]) -> Iterator[tu
 def _transforms(options: LoadOptions, runtime: Runtime) -> dict[str, Transform]:
     transforms = dict(_named("transform", options.transforms))
     if options.quantiser:
-        transforms[name_of("transform", options.quantize)] = make(
-            "transform", options.quantize, options.quantize_options
-        )
+        name = name_of("transform", options.quantize)
+        transforms[name] = make("transform", options.quantize, options.quantize_options)
     for name, transform in transforms.items():
         if options.placement == "sharded" and not transform.shardable:
             raise VcoreError(f"weights under {name} cannot be sharded. Choose another placement")
@@ -161,9 +160,8 @@ def _backend(options: LoadOptions, model: Model, preset: Preset, stored: Stored)
     if not isinstance(choice, str):
         return name_of("attention backend", choice), make("attention backend", choice, options.attention_options)
     own = stored.attention_options if choice == stored.attention else {}
-    if options.kernels == "torch" and issubclass(
-        registry().load("attention backend", choice).options_type, DenseOptions
-    ):
+    kind = registry().load("attention backend", choice)
+    if options.kernels == "torch" and issubclass(kind.options_type, DenseOptions):
         own = {**own, "kernel": "torch"}
     values = {**preset.attention_options.get(choice, {}), **own, **(options.attention_options or {})}
     return choice, make("attention backend", choice, values)

@@ -55,12 +55,12 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 
 class Store:
     def __init__(self, components: Components) -> None:
-        self._components, self._backend, self._runtime = components, components.backend, components.runtime
+        self._components, self._runtime = components, components.runtime
         self._checkpoint, self._stages = components.model.checkpoint, components.stages
-        self._kernels, self._transforms = components.options.kernels, components.transforms.values()
+        self._transforms = components.transforms.values()
         self._fresh = self._build()
         self.names = tuple(self._fresh)
-        self.fused = loading.wants_fusing(self._kernels, self._fresh, self._runtime)
+        self.fused = loading.wants_fusing(components.options.kernels, self._fresh, self._runtime)
         self.shards = 0
         self.targets = {name: Target.of(part) for name, part in loading.dits(self._fresh).items()}
         self.changes: Mapping[str, Sequence[Change]] = {}
@@ -89,9 +89,9 @@ class Store:
             self._fresh = self._build() | self._fresh
         parts = {name: self._fresh[name] for name in names}
         fetched = {name: part for name, part in parts.items() if name in self._fetched}
-        dropped = loading.drop_absent_weights(fetched, self._backend, self._checkpoint, self.changes)
+        dropped = loading.drop_absent_weights(fetched, self._components, self.changes)
         if dropped and self._started.isdisjoint(fetched):
-            log.warning(self._backend.without_weights)
+            log.warning(self._components.backend.without_weights)
             self.footprints |= self._measure(fetched)
         return parts
 
@@ -191,7 +191,7 @@ class Store:
                 report(len(wanted), len(wanted))
 
         try:
-            self.fused = loading.load_parts(parts, self._backend, self._runtime, self._kernels, self.fused, load)
+            self.fused = loading.load_parts(parts, self._components, self.fused, load)
         except BaseException:
             for name in parts.keys() & self._loaded.keys():
                 self._drop(name)
@@ -222,10 +222,9 @@ class Store:
                 )
         with self.working("loading the weights"), torch.inference_mode(False), torch.no_grad():
             transforms = self._transforms_of(name, part) if isinstance(part, Weights) else []
-            if isinstance(part, Weights) and (transforms or offloaded):
-                transforms, ready = (
-                    ([*transforms, offloaded], dict(offloaded.blocks)) if offloaded else (transforms, {})
-                )
+            transforms += [offloaded] if offloaded else []
+            if isinstance(part, Weights) and transforms:
+                ready = dict(offloaded.blocks) if offloaded else {}
                 value = load_transformed(part, self._checkpoint, self._runtime, transforms, ready)
             else:
                 value = part.load(self._checkpoint, self._runtime)
@@ -243,11 +242,8 @@ class Store:
             gc.collect()  # FSDP's hooks refer to their modules.
         elif isinstance(loaded.value, nn.Module) and not loaded.lent and not loaded.holders:
             # A stray reference to one layer must not keep the weights on the device.
-            kept = {
-                id(p)
-                for block in (loaded.offloaded.blocks.values() if loaded.offloaded else ())
-                for p in block.parameters()
-            }
+            on_host = loaded.offloaded.blocks.values() if loaded.offloaded else ()
+            kept = {id(parameter) for block in on_host for parameter in block.parameters()}
             for parameter in loaded.value.parameters():
                 parameter.data = parameter.data if id(parameter) in kept else parameter.new_empty(0)
 

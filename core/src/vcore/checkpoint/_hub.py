@@ -5,6 +5,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+import huggingface_hub
+
 from vcore.errors import VcoreError
 from vcore.files import read_json
 
@@ -13,8 +15,6 @@ log = logging.getLogger("vcore")
 
 def tensor_names(repo: str, commit: str, file: str) -> list[str]:
     """From the header of a safetensors file, without downloading the rest. Empty if the hub does not supply it."""
-    import huggingface_hub
-
     try:
         return list(huggingface_hub.parse_safetensors_file_metadata(repo, file, revision=commit).tensors)
     except Exception:  # Fetching the file will say what is wrong.
@@ -31,8 +31,6 @@ def _whole_parts(snapshot: Path) -> int:
 
 
 def _reachable(repo: str) -> bool:
-    import huggingface_hub
-
     try:
         return bool(huggingface_hub.model_info(repo, timeout=10))
     except Exception:  # The hub client passes on the errors of whichever HTTP library it uses.
@@ -55,7 +53,6 @@ def open_snapshot(repo: str, patterns: Sequence[str], revision: str | None) -> P
 
 def fetch(repo: str, patterns: Sequence[str], revision: str | None = None) -> Path:
     """The snapshot folder, which is named after its commit."""
-    import huggingface_hub
     from huggingface_hub import errors
 
     try:

@@ -87,7 +87,7 @@ def doctor() -> None:
         try:
             result = result if isinstance(result, str) else result()
         except Exception as error:
-            broken, result = True, f"BROKEN: {error if isinstance(error, VcoreError) else describe(error)}"
+            broken, result = True, f"BROKEN: {describe(error)}"
         show(f"  {label:<20} {result}")
 
     show("Versions")
