@@ -1,0 +1,53 @@
+"""The layers that only LTX-2 has. Like the core's, each is plain PyTorch until it is fused."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vcore.dense import dense_attention
+from vcore.layers import AddNorm, Fusable
+
+
+class AddRMSNorm(AddNorm):
+    centred = False
+
+
+class RotaryNorm(Fusable):
+    """An RMS norm across all heads. Then each head's two halves turn as pairs, by angles of that head's own."""
+
+    def __init__(self, heads: int, head_dim: int) -> None:
+        super().__init__()
+        self.heads, self.head_dim, self.eps = heads, head_dim, 1e-6
+        self.weight = nn.Parameter(torch.ones(heads * head_dim))
+
+    def extra_repr(self) -> str:
+        return f"{self.heads}, {self.head_dim}"
+
+    def forward(self, x: Tensor, rope: Tensor | None = None) -> Tensor:
+        """[batch, tokens, width] to [batch, tokens, heads, head_dim]. `rope` is [tokens, heads, head_dim / 2, 2]."""
+        if self.on_kernel:
+            from vcore_ltx2 import kernels
+
+            return kernels.rotary_norm(x, self.weight, rope, self.heads, self.eps)
+        y = F.rms_norm(x.float(), x.shape[-1:], self.weight.float(), self.eps).unflatten(-1, (self.heads, -1))
+        if rope is None:
+            return y.to(x.dtype)
+        (a, b), (cos, sin) = y.chunk(2, -1), rope.unbind(-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
+
+    def warm_up(self, device: torch.device, dtype: torch.dtype) -> None:
+        from vcore_ltx2 import kernels
+
+        x = torch.zeros(1, 2, self.heads * self.head_dim, device=device, dtype=dtype)
+        kernels.rotary_norm(x, x[0, 0], None, self.heads, self.eps)
+
+
+class PlainAttention(Fusable):
+    """All attention but the video's to itself, which is the backend's."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return dense_attention(q, k, v, "auto" if self.on_kernel else "torch")
+
+
+class HeadGate(nn.Linear):
+    """How much of each head's result is kept. As a subclass it escapes quantisers, which would gain nothing on it."""

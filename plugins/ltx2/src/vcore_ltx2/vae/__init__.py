@@ -1,0 +1,1 @@
+"""diffusers' VAEs, vocoder and latent upsampler, as parts."""
