@@ -10,11 +10,12 @@ from torch import Tensor
 
 from vcore.errors import VcoreError, listing
 from vcore.lora import Lora
-from vcore.lora._changes import Change, Target
+from vcore.lora._changes import Target
 from vcore.lora._dialects import FIRST_EXPERT, WHOLE, Layer, read_layers
 from vcore.lora._experts import expert_by_name
 from vcore.lora._files import locate, read_record, trained_attention
 from vcore.namemap import Piece
+from vcore.transform import Change
 
 log = logging.getLogger("vcore")
 

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from vcore.errors import VcoreError
 from vcore.files import atomic_folder
-from vcore.lora._changes import Change, Target
+from vcore.lora._changes import Target
 from vcore.lora._files import PEFT_CONFIG, PEFT_WEIGHTS, RECORD_KEY, Record
 from vcore.namemap import Piece
+from vcore.transform import Change
 from vcore.weights import write_tensors
 
 
