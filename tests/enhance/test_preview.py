@@ -9,6 +9,7 @@ from vcore.cli import preview
 from vcore.media.comment import read_settings
 from vcore.media.read import read_frames
 from vcore.video import Stream
+from vcore_enhance.taehv.decoder import TinyDecoder
 
 
 def frames(path):
@@ -65,3 +66,21 @@ def test_mistakes_are_refused_before_any_work(run, tae):
         assert code == 1 and message in err
     assert "preview" not in json.loads(run(*decoder, "--preview", "now.mp4", "--dry-run")[1])
     assert [path.read_text() for path in Path().iterdir()] == ["mine"]
+
+
+def test_it_needs_no_backend_that_the_run_does_without(cli, checkpoint, tae):
+    (checkpoint / "vcore.json").write_text(json.dumps({"version": 1, "attention": "not-installed"}))
+    flags = ["--attention", "dense", "--preview", "now.mp4", "--preview-decoder", tae()]
+    code, _, err = cli("run", "a", "-m", checkpoint, *SMALL_FLAGS, *flags)
+    assert code == 0 and "no preview" not in err and len(frames("now.mp4")) == 5
+
+
+def test_a_preview_that_runs_out_of_memory_leaves_no_latents(run, tae, monkeypatch):
+    def fails(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(preview, "_PATIENCE", 0)
+    monkeypatch.setattr(TinyDecoder, "decode", fails)
+    code, _, err = run("-o", "a.mp4", "--preview", "now.mp4", "--preview-decoder", tae())
+    assert code == 0 and err.count("no preview") == 1 and "saved" not in err
+    assert [path.name for path in Path().iterdir()] == ["a.mp4"]

@@ -19,10 +19,9 @@ _PATIENCE = 4
 class Preview:
     def __init__(self, path: Path, decoder: str | Path, values: Mapping[str, Any], pipe: Pipeline) -> None:
         """It decodes in a pipeline of its own, which loads nothing but the tiny decoder."""
-        shared = {name: values.get(name) for name in ("model", "revision")}
-        self._pipe = Pipeline(
-            **shared, device=pipe.runtime.device, dtype=pipe.runtime.dtype, decoder=decoder, num_gpus=1
-        )
+        shared = {name: values.get(name) for name in ("model", "revision", "model_options", "sampler")}
+        shared |= {"device": pipe.runtime.device, "dtype": pipe.runtime.dtype, "attention": pipe.attention[1]}
+        self._pipe = Pipeline(**shared, decoder=decoder, num_gpus=1)
         self.path, self._due = path, 0.0
 
     def after(self, callback: Callable[[Progress], None], fps: float) -> Callable[[Progress], None]:
@@ -32,7 +31,9 @@ class Preview:
                 self._pipe.runtime.synchronize()  # The step's own time is not the preview's.
                 started = time.monotonic()
                 try:
-                    self._pipe.decode(progress.latents, fps=fps).save(self.path, overwrite=True)
+                    stream = self._pipe.decode(progress.latents, fps=fps)
+                    stream._rescue = None  # An estimate's latents are not worth a file if memory runs out.
+                    stream.save(self.path, overwrite=True)
                 except VcoreError as error:  # The video matters more.
                     log.warning(f"no preview: {error}")
                 self._due = time.monotonic() + _PATIENCE * (time.monotonic() - started)
