@@ -117,9 +117,10 @@ def requests_for(
 
     A record's own settings outrank `settings`. All bad records are reported together.
     """
-    from vcore.cli.setup import adapted_rows, requests_of
+    from vcore.cli.prompts import rows_of
+    from vcore.cli.setup import requests_of
 
-    return [request for _, request in requests_of(pipe, adapted_rows(pipe, file, records, adapt), settings)]
+    return [request for _, request in requests_of(pipe, rows_of(records, file, pipe.request_type, adapt), settings)]
 
 
 @contextmanager

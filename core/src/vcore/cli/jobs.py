@@ -3,8 +3,7 @@
 import functools
 import json
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -18,7 +17,7 @@ from vcore._engine.replicas import replicas_for
 from vcore.cli import naming
 from vcore.cli.preview import Preview
 from vcore.cli.progress import showing_progress
-from vcore.cli.prompts import Row
+from vcore.cli.prompts import Row, about
 from vcore.cli.ranks import on_ranks
 from vcore.cli.setup import among, make_pipeline, prompt_rows, requests_of
 from vcore.cli.terminal import say, show
@@ -80,16 +79,6 @@ class Job:
     finished: bool = False
 
 
-@contextmanager
-def _about(where: str) -> Iterator[None]:
-    try:
-        yield
-    except VcoreError as error:
-        if not where:
-            raise
-        raise VcoreError(f"{where}: {error}") from error
-
-
 def _cost(pipe: Pipeline, request: Request) -> tuple[float, int]:
     return seconds_saved(request, pipe.model.geometry(request)), request.num_frames * request.height * request.width
 
@@ -121,7 +110,7 @@ def _row_jobs(pipe: Pipeline, rows: list[Row], settings: Mapping[str, Any], opti
         path, finished = names.name(number, request, "seed" in row.settings, options.suffix(pipe, request))
         overwrite = options.overwrite or naming.is_empty(path)
         if not finished:
-            with _about(row.where):
+            with about(row.where):
                 _check_output(path, pipe, request, overwrite)
         own = {**settings, **row.settings, "seed": request.seed}
         jobs.append(Job(row.where, own, path, *_cost(pipe, request), overwrite, finished))
@@ -181,7 +170,7 @@ def _preview(pipe: Pipeline, jobs: list[Job], values: Mapping[str, Any], options
 def _make(pipe: Pipeline, jobs: list[Job], timings: dict[str, float], replicas: int, preview: Preview | None) -> None:
     """As many videos at a time as there are replicas."""
     started, lines = time.perf_counter(), []
-    with _about("; ".join(job.where for job in jobs if job.where)), showing_progress("prompt") as callback:
+    with about("; ".join(job.where for job in jobs if job.where)), showing_progress("prompt") as callback:
         callback = preview.after(callback, pipe.request(**jobs[0].settings).fps) if preview else callback
         for job, stream in zip(jobs, pipe.streams([job.settings for job in jobs], callback=callback), strict=True):
             started = time.perf_counter() - sum(stream.timings.values()) if replicas > 1 else started
@@ -214,13 +203,8 @@ def _run(values: Mapping[str, Any], options: RunOptions, ranks: int, world: Grou
     whole = ranks == 1 or sp_size or not pipe._engine.needs_shards(ranks)
     replicas = replicas_for(len(waiting), max(ranks // (sp_size or 1), 1)) if whole else 1
     if unfused or ranks > 1 or sp_size:
-        fixed = {
-            "num_gpus": ranks,
-            "sp_size": sp_size,
-            "dp_size": replicas,
-            **({"kernels": "torch"} if unfused else {}),
-        }
-        pipe, _ = make_pipeline(values, RunOptions.model_fields, **fixed)
+        values = {**values, "kernels": "torch"} if unfused else values
+        pipe, _ = make_pipeline(values, RunOptions.model_fields, num_gpus=ranks, sp_size=sp_size, dp_size=replicas)
     if pipe.checkpoint.notice:
         say(pipe.checkpoint.notice)
     if pipe.fast:

@@ -2,7 +2,8 @@
 
 import difflib
 import logging
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,17 @@ MAX_ROWS = 100_000
 class Row:
     where: str
     settings: dict[str, Any]
+
+
+@contextmanager
+def about(where: str) -> Iterator[None]:
+    """Begin an error's message with the row's place, if it has one."""
+    try:
+        yield
+    except VcoreError as error:
+        if not where:
+            raise
+        raise VcoreError(f"{where}: {error}") from error
 
 
 def _settings(record: Any, where: str, folder: Path, inputs: Collection[str]) -> dict[str, Any]:
@@ -53,18 +65,19 @@ def _row(record: Any, where: str, folder: Path, kind: type[Request], others: set
     return Row(where, {name: value for name, value in settings.items() if name in known})
 
 
-def rows_of(records: Iterable[tuple[str, Any]], path: Path, kind: type[Request]) -> Iterator[Row | VcoreError]:
-    """Each record as a row, or as what is wrong with it. A record may be an error already."""
+def rows_of(
+    records: Iterable[tuple[str, Any]], path: Path, kind: type[Request], adapt: Callable[[Any], Any] = dict
+) -> Iterator[Row | VcoreError]:
+    """Each record as a row once `adapt` has changed it, or as what is wrong with it."""
     others: set[str] = set()
     count = 0
     for count, (place, record) in enumerate(records, 1):
         if count > MAX_ROWS:
             raise VcoreError(f"{path} has more than {MAX_ROWS:,} rows, which is the limit")
-        if isinstance(record, VcoreError):
-            yield VcoreError(f"{path}, {place}: {record}")
-            continue
         try:
-            yield _row(record, f"{path}, {place}", path.parent, kind, others)
+            with about(where := f"{path}, {place}"):
+                adapted = adapt(record) if isinstance(record, dict) else record
+            yield _row(adapted, where, path.parent, kind, others)
         except VcoreError as error:
             yield error
     if not count:

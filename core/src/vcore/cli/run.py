@@ -82,12 +82,7 @@ def run(
         raise VcoreError(f'put the prompt in quotes, as in: vcore run "{" ".join(words)}". For several, use --prompts')
     if words and words[0].lower().endswith(SUFFIXES) and os.path.lexists(words[0]):
         raise VcoreError(f"{words[0]} is a file. To read prompts from it, use --prompts")
-    flags |= {
-        "prompt": words[0] if words else prompt,
-        "stages": stages or None,
-        "lora": lora or None,
-        "seed": seed or None,
-    }
+    flags["prompt"] = words[0] if words else prompt
     values = gather(config or (), flags, assignments or ())
     if values.get("prompt") and values.get("prompts"):
         raise VcoreError("give a prompt or --prompts, not both")

@@ -1,13 +1,12 @@
 """From a command's gathered settings to a pipeline and checked requests."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from vcore.cli.config import FromConfig
-from vcore.cli.prompts import Row, read_prompts, rows_of
+from vcore.cli.prompts import Row, read_prompts
 from vcore.errors import VcoreError, listing, suggest
 from vcore.files import user_path
 from vcore.lora import parse_loras
@@ -78,15 +77,3 @@ def requests_of(
     if mistakes := list(dict.fromkeys(mistakes)):  # A row comes once for each seed.
         more = [f"and {len(mistakes) - 10} more rows"] if len(mistakes) > 10 else []
         raise VcoreError("\n".join(mistakes[:10] + more))
-
-
-def adapted_rows(
-    pipe: Pipeline, path: Path, records: Iterable[tuple[str, Any]], adapt: Callable[[dict[str, Any]], dict[str, Any]]
-) -> Iterator[Row | VcoreError]:
-    def adapted(record: Any) -> Any:
-        try:
-            return adapt(record) if isinstance(record, dict) else record
-        except VcoreError as error:
-            return error
-
-    return rows_of(((place, adapted(record)) for place, record in records), path, pipe.request_type)

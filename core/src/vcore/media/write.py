@@ -5,7 +5,7 @@ import json
 import queue
 import wave
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from fractions import Fraction
@@ -79,11 +79,7 @@ def _write_png(path: Path, frames: Iterator[Pixels], fps: float, comment: str, s
     Image.fromarray(pixels).save(path, "PNG", pnginfo=info)
 
 
-_WRITERS: dict[str, Callable[[Path, Iterator[Pixels], float, str, Sound | None], None]] = {
-    ".mp4": _write_mp4,
-    ".gif": _write_gif,
-    ".png": _write_png,
-}
+_WRITERS = {".mp4": _write_mp4, ".gif": _write_gif, ".png": _write_png}
 SUFFIXES = tuple(_WRITERS)
 
 
