@@ -219,6 +219,8 @@ class Spec:
         distilled = options.variant == "distilled" if options.variant else published
         both = checkpoint.has("transformer_full/config.json") and "transformer" not in checkpoint.single_files
         folder = "transformer_full" if both and not distilled else "transformer"
+        if published and not distilled and not both and "transformer" not in checkpoint.single_files:
+            raise VcoreError(f"the transformer of {checkpoint.name} is distilled, and it has no transformer_full")
         if options.refiner_lora and (distilled or "transformer_2" in checkpoint.single_files):
             raise VcoreError("refiner_lora is for the full model, and here the second stage has distilled weights")
         refiner = None

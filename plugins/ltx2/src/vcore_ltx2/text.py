@@ -87,8 +87,9 @@ def _encode(text: str, what: str, run: Run) -> ByStream[Tensor]:
     if len(ids) > limit:
         log.warning(f"the {what} has {len(ids)} tokens and was cut to max_sequence_length, {limit}: {text[:40]!r}...")
         ids = ids[:limit]
-    # Gemma is causal and its positions are relative, so only the connectors need the padding. An empty text is all that.
-    layers = gemma(token_batch(ids or [0], gemma, device), output_hidden_states=True, use_cache=False).hidden_states
+    # Gemma is causal and its positions are relative, so only the connectors need padding.
+    tokens = token_batch(ids or [0], gemma, device)  # A text of no tokens is masked whole.
+    layers = gemma(tokens, output_hidden_states=True, use_cache=False).hidden_states
     states = torch.stack(layers, -1).flatten(2)
     mask = (torch.arange(limit, device=device)[None] >= limit - len(ids)).long()
     video, audio, _ = connectors(F.pad(states, (0, 0, limit - states.shape[1], 0)), mask, padding_side="left")
