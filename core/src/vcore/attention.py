@@ -39,7 +39,8 @@ class Geometry:
     """The self-attention that a DiT does.
 
     `grid` counts video tokens in time, height and width. `first_frame` is the grid's offset in a longer clip.
-    `text_length` real text tokens follow the video tokens in models that attend to both at once.
+    `text_length` real text tokens follow the video tokens in models that attend to both at once. In a packed
+    sequence they are of several kinds, such as sound and text, and `segments` counts those of each.
     """
 
     grid: tuple[int, int, int]
@@ -48,6 +49,7 @@ class Geometry:
     head_dim: int
     first_frame: int = 0
     text_length: int = 0
+    segments: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,9 @@ class AddNorm(Fusable):
     `rows` gives each token's row as int32 [tokens], and is None when there is one row.
     """
 
+    centred = True
+    """A subclass that sets this to False has an RMS norm."""
+
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.width, self.eps = width, eps
@@ -70,7 +73,7 @@ class AddNorm(Fusable):
         if self.on_kernel:
             from vcore.layers import _triton
 
-            return _triton.add_norm(x, update, gate, scale, shift, rows, dtype, self.eps)
+            return _triton.add_norm(x, update, gate, scale, shift, rows, dtype, self.eps, self.centred)
 
         def per_token(table: Tensor) -> Tensor:
             return table if rows is None or table.shape[1] == 1 else table.index_select(1, rows)
@@ -79,14 +82,14 @@ class AddNorm(Fusable):
             x = x + update if gate is None else torch.addcmul(x, update, per_token(gate)).to(x.dtype)
         if scale is None or shift is None:
             return x, x
-        normed = F.layer_norm(x.float(), (self.width,), eps=self.eps)
+        normed = (F.layer_norm if self.centred else F.rms_norm)(x.float(), (self.width,), eps=self.eps)
         return x, torch.addcmul(per_token(shift), normed, per_token(scale)).to(dtype)
 
     def warm_up(self, device: torch.device, dtype: torch.dtype) -> None:
         from vcore.layers import _triton
 
         x = torch.zeros(1, 2, self.width, device=device)
-        _triton.add_norm(x, x.to(dtype), None, None, None, None, dtype, self.eps)
+        _triton.add_norm(x, x.to(dtype), None, None, None, None, dtype, self.eps, self.centred)
 
 
 def _rotate(x: Tensor, rope: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ def _add_norm(
     x_ptr, update_ptr, gate_ptr, scale_ptr, shift_ptr, rows_ptr, sum_ptr, out_ptr,
     gate_batch, gate_row, scale_batch, scale_row, shift_batch, shift_row,
     tokens, eps, has_update, has_gate, has_norm, has_rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    CENTRED: tl.constexpr,
 ):  # fmt: skip
     token, batch = tl.program_id(0), tl.program_id(1)
     column = tl.arange(0, BLOCK)
@@ -30,7 +31,7 @@ def _add_norm(
         x += update
         tl.store(sum_ptr + at, x, inside)
     if has_norm:
-        centred = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
+        centred = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0) if CENTRED else x
         normed = centred * tl.rsqrt(tl.sum(centred * centred) / WIDTH + eps)
         scale = tl.load(scale_ptr + batch * scale_batch + row * scale_row + column, inside)
         shift = tl.load(shift_ptr + batch * shift_batch + row * shift_row + column, inside)
@@ -50,6 +51,7 @@ def add_norm(
     rows: Tensor | None,
     dtype: torch.dtype,
     eps: float,
+    centred: bool = True,
 ) -> tuple[Tensor, Tensor]:
     x = x.contiguous()
     batch, tokens, width = x.shape
@@ -63,8 +65,8 @@ def add_norm(
     _add_norm[tokens, batch](
         x, out if update is None else update.contiguous(), *tables, absent.view(torch.int32) if rows is None else rows,
         total, out, *strides, tokens, eps,
-        *(int(given is not None) for given in (update, gate, scale, rows)), width, block, num_warps=_warps(block),
-        enable_fp_fusion=True,
+        *(int(given is not None) for given in (update, gate, scale, rows)), width, block, centred,
+        num_warps=_warps(block), enable_fp_fusion=True,
     )  # fmt: skip
     return total, total if scale is None else out
 

@@ -52,16 +52,20 @@ def select(q: Tensor, k: Tensor, tiling: Tiling, kept: int, kernel: str) -> Tens
 
 
 def _coarse_and_mask(
-    means: Sequence[Tensor], tiling: Tiling, kept: int, scale: float | None, kernel: str
+    means: Sequence[Tensor], tiling: Tiling, kept: int, scale: float | None, kernel: str, packed: bool
 ) -> tuple[Tensor | None, Tensor]:
-    """From the tiles' mean queries, keys and, if the coarse term is wanted, values."""
+    """From the tiles' mean queries, keys and, if the coarse term is wanted, values.
+
+    In a `packed` sequence, the tiles after the video's take part in the coarse term too.
+    """
     video, coarse = tiling.video_tiles, None
-    q, k, *v = (x[:, :video].transpose(1, 2) for x in means)
+    pooled = tiling.tiles if packed else video
+    q, k, *v = (x[:, :pooled].transpose(1, 2) for x in means)
     if v:
         coarse = F.scaled_dot_product_attention(q, k, *v, scale=scale).transpose(1, 2)
-        if tiling.tiles > video:
-            coarse = F.pad(coarse, (0, 0, 0, 0, 0, tiling.tiles - video))  # Text queries get no coarse term.
-    return coarse, select(q, k, tiling, kept, kernel)
+        if tiling.tiles > pooled:
+            coarse = F.pad(coarse, (0, 0, 0, 0, 0, tiling.tiles - pooled))  # Text queries get no coarse term.
+    return coarse, select(q[:, :, :video], k[:, :, :video], tiling, kept, kernel)
 
 
 def attend_in_tile_order(
@@ -74,21 +78,31 @@ def attend_in_tile_order(
     scale: float | None,
     kernel: str,
     with_coarse: bool = True,
+    packed: bool = False,
 ) -> Tensor:
     """Leaving out the coarse term is what a gate of zeros does."""
     kernel = choose_kernel(kernel, q.device, q.dtype, q.shape[-1])
     means = [pool_tiles(x, tiling, kernel) for x in ((q, k, v) if with_coarse else (q, k))]
-    coarse, mask = _coarse_and_mask(means, tiling, kept, scale, kernel)
+    coarse, mask = _coarse_and_mask(means, tiling, kept, scale, kernel, packed)
     return block_sparse_attention(q, k, v, tiling, mask, coarse=coarse, gate=gate, scale=scale, kernel=kernel)
 
 
 def attend_in_int8(
-    q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, tiling: Tiling, kept: int, norm: QKNorm | None, kernel: str
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gate: Tensor | None,
+    tiling: Tiling,
+    kept: int,
+    norm: QKNorm | None,
+    kernel: str,
+    packed: bool = False,
 ) -> Tensor:
     """The fine branch alone is in 8 bits. Without a gate there is no coarse term."""
     inputs = quantised(q, k, v, tiling, norm, kernel, with_means=True)
     means = inputs.means()[: 2 if gate is None else 3]
-    coarse, mask = _coarse_and_mask(means, tiling, kept, None, choose_kernel(kernel, q.device, q.dtype, q.shape[-1]))
+    kernel = choose_kernel(kernel, q.device, q.dtype, q.shape[-1])
+    coarse, mask = _coarse_and_mask(means, tiling, kept, None, kernel, packed)
     return inputs.attend(mask, coarse, gate)
 
 

@@ -17,10 +17,14 @@ from vcore_block_sparse.int8 import Precision, fast_options, int8_kernel, int8_o
 
 
 class VSAOptions(Options):
+    """A model's preset sets `gate_width` and `gate_bias` unless its gates are square and have a bias, as Wan's do."""
+
     sparsity: float = pydantic.Field(0.8, ge=0, le=1)
     budget: Budget = "tiles"
     kernel: KernelChoice = "auto"
     precision: Precision = "exact"
+    gate_width: pydantic.PositiveInt | None = None
+    gate_bias: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -31,9 +35,9 @@ class VSAPlan(Plan):
 class Gate(nn.Module):
     """Zero when new, so that a dense model starts with the fine branch alone."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, out: int, bias: bool) -> None:
         super().__init__()
-        self.to_gate_compress = nn.Linear(width, width)
+        self.to_gate_compress = nn.Linear(width, out, bias)
         for parameter in self.parameters():
             nn.init.zeros_(parameter)
 
@@ -59,11 +63,12 @@ class VSA(AttentionBackend):
         return (int8_kernel if self.options.precision == "int8" else kernel_name)(case, self.options.kernel)
 
     def plan(self, case: Case) -> VSAPlan:
-        tiling = tile_video(case.geometry.grid, TILE, case.device, case.geometry.text_length)
+        geometry = case.geometry
+        tiling = tile_video(geometry.grid, TILE, case.device, geometry.text_length, segments=geometry.segments)
         return VSAPlan(case, tiling.order[: tiling.video_tokens], tiling)
 
     def layer_weights(self, heads: int, head_dim: int) -> nn.Module:
-        return Gate(heads * head_dim)
+        return Gate(self.options.gate_width or heads * head_dim, heads * head_dim, self.options.gate_bias is not False)
 
     def warm_up(self, heads: int, head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
         x = torch.zeros(1, 64, heads, head_dim, device=device, dtype=dtype)
@@ -79,14 +84,22 @@ class VSA(AttentionBackend):
         gate = call.per_token
         if gate is None and call.weights is not None:  # A backend that wraps this one may not pass `per_token` on.
             gate = call.weights(call.hidden).unflatten(-1, (-1, q.shape[-1])).narrow(2, call.head_offset, q.shape[2])
-        return self._in_tiles(q, k, v, gate, cast(VSAPlan, call.plan).tiling, norm)
+        plan = cast(VSAPlan, call.plan)
+        return self._in_tiles(q, k, v, gate, plan.tiling, norm, bool(plan.case.geometry.segments))
 
     def _in_tiles(
-        self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, tiling: Tiling, norm: QKNorm | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        gate: Tensor | None,
+        tiling: Tiling,
+        norm: QKNorm | None,
+        packed: bool = False,
     ) -> Tensor:
         options = self.options
         kept = tiles_kept(tiling, options.sparsity, options.budget)
         if options.precision == "int8":
-            return attend_in_int8(q, k, v, gate, tiling, kept, norm, options.kernel)
+            return attend_in_int8(q, k, v, gate, tiling, kept, norm, options.kernel, packed)
         q, k = norm(q, k) if norm else (q, k)
-        return attend_in_tile_order(q, k, v, gate, tiling, kept, None, options.kernel, with_coarse=gate is not None)
+        return attend_in_tile_order(q, k, v, gate, tiling, kept, None, options.kernel, gate is not None, packed)

@@ -83,20 +83,20 @@ def _chunks(total: int, size: int) -> list[int]:
 
 @functools.lru_cache(maxsize=16)
 def _tile_video(
-    grid: tuple[int, int, int], tile: tuple[int, int, int], device: torch.device, text_length: int, text_slots: int
+    grid: tuple[int, int, int], tile: tuple[int, int, int], device: torch.device, segments: tuple[int, ...], slots: int
 ) -> Tiling:
     check_tile(grid, tile)
     times, rows, columns = (_chunks(side, size) for side, size in zip(grid, tile, strict=True))
     volume, video_tokens = math.prod(tile), math.prod(grid)
     block = 128 if times[0] * rows[0] * columns[0] >= 128 else 64
     video = [t * h * w for t in times for h in rows for w in columns]
-    text = _chunks(text_length, max(volume, block))
-    counts = [*video, *text, *_chunks(text_slots - text_length, max(volume, block))]
+    text = [count for length in segments for count in _chunks(length, max(volume, block))]
+    counts = [*video, *text, *_chunks(slots - sum(segments), max(volume, block))]
     starts = [0, *torch.tensor(counts).cumsum(0).tolist()]
 
     t, h, w = (torch.arange(side) // size for side, size in zip(grid, tile, strict=True))
     tile_of = ((t[:, None, None] * len(rows) + h[:, None]) * len(columns) + w).flatten()
-    order = torch.cat([tile_of.argsort(stable=True), video_tokens + torch.arange(text_slots)])
+    order = torch.cat([tile_of.argsort(stable=True), video_tokens + torch.arange(slots)])
     # Text queries see every key and so take longest; starting them first keeps them off the end of a launch.
     blocks = [
         (number, starts[number] + index * block, length)
@@ -119,10 +119,10 @@ def _tile_video(
     )
 
 
-def _cached(grid: Sequence[int], tile: Sequence[int], device: torch.device, text: int, slots: int) -> Tiling:
+def _cached(grid: Sequence[int], tile: Sequence[int], device: torch.device, text: Sequence[int], slots: int) -> Tiling:
     # Tensors made in inference mode could not be saved for a later backward pass.
     with torch.inference_mode(False):
-        tiling = _tile_video(tuple(grid), tuple(tile), device, text, slots)
+        tiling = _tile_video(tuple(grid), tuple(tile), device, tuple(text), slots)
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         _CAPTURED[id(tiling)] = tiling
     return tiling
@@ -136,7 +136,7 @@ def _numbers(*arguments: Any) -> tuple[int, ...]:
 
 @torch.library.custom_op("vcore::tiling", mutates_args=())
 def _tables(
-    grid: list[int], tile: list[int], device: torch.device, text: int, slots: int, tiles: int, blocks: int
+    grid: list[int], tile: list[int], device: torch.device, text: list[int], slots: int, tiles: int, blocks: int
 ) -> list[Tensor]:
     """A tiling's tensors for a compiled graph, which may overwrite what an op returns."""
     tiling = _cached(grid, tile, device, text, slots)
@@ -144,22 +144,32 @@ def _tables(
 
 
 @_tables.register_fake
-def _(grid: list[int], tile: Any, device: torch.device, text: int, slots: int, tiles: int, blocks: int) -> list[Tensor]:
+def _(grid: list[int], tile: Any, device: torch.device, text: Any, slots: int, tiles: int, blocks: int) -> list[Tensor]:
     order, inverse, tile_of = (torch.empty(math.prod(grid) + slots, dtype=torch.int64, device=device) for _ in range(3))
     starts, runs = (torch.empty(shape, dtype=torch.int32, device=device) for shape in ((tiles + 1,), (blocks, 3)))
     return [order, inverse, starts, tile_of, runs]
 
 
 def tile_video(
-    grid: Sequence[int], tile: Sequence[int], device: torch.device, text_length: int = 0, text_slots: int | None = None
+    grid: Sequence[int],
+    tile: Sequence[int],
+    device: torch.device,
+    text_length: int = 0,
+    text_slots: int | None = None,
+    segments: Sequence[int] = (),
 ) -> Tiling:
-    """Tiles at the far end of an axis may be short. Of `text_slots` tokens after the video, `text_length` are real."""
+    """Tiles at the far end of an axis may be short. Of `text_slots` tokens after the video, `text_length` are real.
+
+    If those are of several kinds, `segments` counts each kind's, and no tile spans two.
+    """
     text, slots = _whole(text_length), _whole(text_length if text_slots is None else text_slots)
     if text is None or slots is None:
         raise VcoreError(f"text_length is one whole number for the batch, not {text_length!r:.60}")
     if not 0 <= text <= slots:
         raise VcoreError(f"text_length is {text}, but {slots} tokens follow the video")
-    arguments = three_sizes(grid, "grid"), three_sizes(tile, "tile"), device, text, slots
+    if segments and (sum(segments) != text or min(segments) < 0):
+        raise VcoreError(f"the segments {list(segments)} must add up to text_length, which is {text}")
+    arguments = three_sizes(grid, "grid"), three_sizes(tile, "tile"), device, tuple(segments) or (text,), slots
     if not torch.compiler.is_compiling():
         return _cached(*arguments)
     t, h, w, video_tokens, visible, tiles, blocks, block, largest, shift, whole, granules = _numbers(*arguments)
