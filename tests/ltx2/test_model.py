@@ -214,6 +214,16 @@ def test_the_variant_is_never_mistaken_silently(full, distilled, caplog):
     assert "model_options.variant=distilled" in caplog.text
 
 
+def test_of_two_sets_of_shards_the_text_encoder_takes_transformers(distilled, plain, tmp_path):
+    folder = shutil.copytree(distilled, tmp_path / "copy") / "text_encoder"
+    weights = load_file((folder / "model.safetensors").rename(folder / "model-1.safetensors"))
+    save_file({name: 2 * x for name, x in weights.items()}, folder / "diffusion_pytorch_model-1.safetensors")
+    for stem in ("model", "diffusion_pytorch_model"):
+        index = {"weight_map": dict.fromkeys(weights, f"{stem}-1.safetensors")}
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index))
+    assert apart(opened(folder.parent).denoise(**PLAIN), plain) == 0
+
+
 def test_saved_latents_keep_the_sound(pipe, tmp_path, monkeypatch):
     def exhausted(*_):
         raise MemoryError

@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -10,14 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vcore.checkpoint import Checkpoint
-from vcore.configs import build_from
+from vcore.configs import Config, build_from
 from vcore.errors import VcoreError
 from vcore.latents import VIDEO, ByStream
 from vcore.namemap import NameMap
 from vcore.parts import Files, Part, Weights
 from vcore.runtime import Runtime
 from vcore.stage import Run
-from vcore.tensorfile import StoredTensor
+from vcore.tensorfile import StoredTensor, read_headers
 from vcore.tokens import read_tokenizer, token_batch
 from vcore_ltx2.spec import AUDIO, ConnectorsConfig, LTX2Request
 
@@ -27,12 +28,28 @@ TEXT_PARTS = ("tokenizer", "text_encoder", "connectors")
 _LANGUAGE_MODEL = re.compile(r"((.*\.)?language_model\.)?(model\.)?(?P<name>(embed_tokens|layers|norm)\..*)")
 
 
+class _Index(Config):
+    weight_map: dict[str, str]
+
+
 class _LanguageModel(Weights):
     """Leaves out Gemma's vision tower, and the prefix, which depends on the version of transformers that saved it."""
 
+    def _own_shards(self, checkpoint: Checkpoint) -> list[str]:
+        """LTX-2's folder has a second set under diffusers' file names. Its pipeline reads transformers', as we must."""
+        index = f"{self.folder}/model.safetensors.index.json"
+        if not (checkpoint.has(index) and checkpoint.has(index.replace("/model.", "/diffusion_pytorch_model."))):
+            return []
+        shards = _Index.read(checkpoint, index).weight_map.values()
+        return sorted({f"{self.folder}/{Path(shard).name}" for shard in shards})
+
+    def files(self, checkpoint: Checkpoint) -> Sequence[str]:
+        return self._own_shards(checkpoint) or super().files(checkpoint)
+
     def stored(self, checkpoint: Checkpoint) -> Mapping[str, StoredTensor]:
-        stored = super().stored(checkpoint).items()
-        return {match["name"]: tensor for name, tensor in stored if (match := _LANGUAGE_MODEL.fullmatch(name))}
+        shards = [checkpoint.folder / shard for shard in self._own_shards(checkpoint)]
+        stored = read_headers(shards) if shards else super().stored(checkpoint)
+        return {match["name"]: tensor for name, tensor in stored.items() if (match := _LANGUAGE_MODEL.fullmatch(name))}
 
 
 def _read_tokenizer(folder: str) -> Any:
