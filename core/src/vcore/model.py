@@ -41,6 +41,9 @@ class SizeRule:
                 rule = f"a multiple of {step}" if least == step else f"{least} plus a multiple of {step}"
                 yield Problem(name, f"{rule} (the nearest: {nearest})", str(value))
 
+    def nearest_frames(self, count: float) -> int:
+        return self.first_frames + self.frames * max(round((count - self.first_frames) / self.frames), 0)
+
     def fit(self, area: int, aspect: float) -> tuple[int, int]:
         """The valid height and width nearest to `area` pixels at `aspect`, which is width over height."""
         height, width = (max(round(math.sqrt(area * ratio) / self.side), 1) for ratio in (1 / aspect, aspect))

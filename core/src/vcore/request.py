@@ -104,6 +104,7 @@ class Request(Options):
     """A model or a stage that takes further settings or inputs subclasses this.
 
     `sampler` and `guidance` are registered names or objects. `sigmas` are the noise levels before each step.
+    `seconds` is another way to give `num_frames`, and a pipeline's request holds only that.
     """
 
     model_config = pydantic.ConfigDict(arbitrary_types_allowed=True)
@@ -115,6 +116,7 @@ class Request(Options):
     height: int = Field(gt=0)
     width: int = Field(gt=0)
     num_frames: int = Field(gt=0)
+    seconds: float | None = Field(None, gt=0, le=86400, exclude=True)
     fps: float = Field(ge=0.1, le=240)
     num_inference_steps: int = Field(gt=0, le=1000)
     guidance_scale: Scale = 1.0
@@ -149,6 +151,8 @@ class Request(Options):
 
     def check_lengths(self) -> Iterator[Problem]:
         steps = self.num_inference_steps
+        if self.seconds:
+            yield Problem("seconds", "it as a keyword, and not in a finished request", f"{self.seconds:g}")
         for name in dict.fromkeys(("sigmas", "guidance_scale", self.cfg_setting)):
             if isinstance(values := getattr(self, name), tuple) and len(values) != steps:
                 yield Problem(name, f"a number for each of the {steps} steps", str(len(values)))

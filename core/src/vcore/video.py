@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from vcore.errors import OutOfMemory, VcoreError
@@ -35,6 +37,15 @@ class Video:
     @property
     def sound(self) -> Sound | None:
         return self.outputs.get("sound")
+
+    @property
+    def audio(self) -> NDArray[np.float32] | None:
+        """[channels, samples] in -1..1, or None without sound."""
+        return self.sound.samples.astype(np.float32, copy=False) if self.sound else None
+
+    @property
+    def sample_rate(self) -> int | None:
+        return self.sound.rate if self.sound else None
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write an MP4, a GIF, or for one frame a PNG, by the suffix. Outputs that it cannot hold go beside it."""

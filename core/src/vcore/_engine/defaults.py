@@ -31,7 +31,11 @@ def _implied(layers: Sequence[Settings], model: Model) -> Iterator[Settings]:
 
 
 def _counted(layer: Settings) -> Iterator[Settings]:
-    """`timesteps` and `sigmas` each take the other's place."""
+    """`timesteps` and `sigmas` each take the other's place, as do `seconds` and `num_frames`."""
+    if layer.get("num_frames") is not None:
+        if layer.get("seconds") is not None:
+            raise VcoreError("give seconds or num_frames, not both")
+        yield {"seconds": None}
     for name, other, parse in (("timesteps", "sigmas", listed), ("sigmas", "timesteps", without_final_zero)):
         if (levels := parse(layer.get(name))) and isinstance(levels, list | tuple):
             yield {other: None, "num_inference_steps": len(levels)}
@@ -101,7 +105,11 @@ class Defaults:
 
     def _parse(self, given: Settings, owner: str = "request") -> Request:
         values = self._model.merge_settings(list(_implied([*self._layers, given], self._model)))
-        return self.request_type.parse({name: value for name, value in values.items() if value is not None}, owner)
+        request = self.request_type.parse({name: value for name, value in values.items() if value is not None}, owner)
+        if request.seconds is None:
+            return request
+        frames = self._model.size_rule.nearest_frames(request.seconds * request.fps)
+        return request.model_copy(update={"num_frames": frames, "seconds": None})
 
     def typical(self, **given: Any) -> Request:
         """The default request, for planning before there is a real one."""
