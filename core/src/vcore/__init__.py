@@ -1,5 +1,6 @@
 """vcore generates video with diffusion transformers. `vcore.load` is the way in."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from vcore.errors import Cancelled, OutOfMemory, VcoreError
@@ -21,8 +22,6 @@ def __dir__() -> list[str]:
 def __getattr__(name: str) -> Any:
     # These names need torch, which `vcore --help` and plugin registration must not wait for.
     if name in _HOMES:
-        from importlib import import_module
-
         return getattr(import_module(f"vcore.{_HOMES[name]}"), name)
     if name == "__version__":
         from importlib.metadata import version

@@ -1,6 +1,5 @@
 """The training-method interface. A method names its networks and turns a batch into losses; a trainer does the rest."""
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -31,10 +30,7 @@ __all__ = [
     "shifted",
 ]
 
-
-@functools.cache
-def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(8)
+_THREADS = ThreadPoolExecutor(8)  # They start when they are first needed.
 
 
 @dataclass(frozen=True)
@@ -89,7 +85,7 @@ class Batch:
         noise = torch.empty(len(self.generators), *shape, pin_memory=self.device.type == "cuda")
         # Samples that share a generator must draw in order.
         apart = self.device.type != "cpu" and len(set(map(id, self.generators))) == len(noise) > 1
-        list((_threads().map if apart else map)(lambda x, own: x.normal_(generator=own), noise, self.generators))
+        list((_THREADS.map if apart else map)(lambda x, own: x.normal_(generator=own), noise, self.generators))
         return noise.to(self.device, non_blocking=True)
 
     def uniform(self, *shape: int) -> Tensor:

@@ -2,14 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
+
+from torch.distributed.device_mesh import DeviceMesh
 
 from vcore.errors import VcoreError
 from vcore.parallel import world_size
 from vcore.parallel.groups import Group, make_groups, make_mesh
-
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class ParallelDims:
     def tokens(self) -> Group:
         return self._groups(self.cfg_size, self.sp_size)[2]
 
-    def shard_mesh(self) -> "DeviceMesh":
+    def shard_mesh(self) -> DeviceMesh:
         """The ranks that share tokens share the weights, since a step cache may skip one branch and not the other."""
         if self.size != world_size():
             raise VcoreError(f"sharded weights need all {world_size()} ranks that run, so leave out num_gpus")

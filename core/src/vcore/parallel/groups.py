@@ -7,17 +7,15 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from vcore.errors import VcoreError
 from vcore.parallel import world_size
-
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
 
 __all__ = ["ALONE", "Group", "make_groups", "make_mesh"]
 
@@ -140,10 +138,8 @@ def _start() -> None:
 
 
 @functools.cache
-def make_mesh(device_type: str, *sizes: int) -> "DeviceMesh":
+def make_mesh(device_type: str, *sizes: int) -> DeviceMesh:
     """All ranks, with neighbours along the last dimension. This starts a process group even for one rank."""
-    from torch.distributed.device_mesh import init_device_mesh
-
     _start()
     return init_device_mesh(device_type, sizes, mesh_dim_names=tuple(map(str, range(len(sizes)))))
 

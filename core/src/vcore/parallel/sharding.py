@@ -2,20 +2,17 @@
 
 import warnings
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from vcore.transform import Transform
-
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
 
 __all__ = ["join_shards", "shard"]
 
 
-def shard(module: nn.Module, parameters: Collection[nn.Parameter], mesh: "DeviceMesh", dtype: torch.dtype) -> None:
+def shard(module: nn.Module, parameters: Collection[nn.Parameter], mesh: DeviceMesh, dtype: torch.dtype) -> None:
     """Shard some of a module's parameters, to be gathered in `dtype` while it runs. The others stay on every rank.
 
     A mesh of two dimensions holds a copy for each row. Gradients are averaged over the whole mesh, in float32.
@@ -27,7 +24,7 @@ def shard(module: nn.Module, parameters: Collection[nn.Parameter], mesh: "Device
     fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy, ignored_params=ignored)
 
 
-def join_shards(dit: nn.Module, mesh: "DeviceMesh", dtype: torch.dtype) -> None:
+def join_shards(dit: nn.Module, mesh: DeviceMesh, dtype: torch.dtype) -> None:
     """Call this once its blocks are sharded, so that each is gathered while the one before it runs."""
     shard(dit, (), mesh, dtype)
     # The hook that this warns of losing has no parameters to gather.
@@ -37,7 +34,7 @@ def join_shards(dit: nn.Module, mesh: "DeviceMesh", dtype: torch.dtype) -> None:
 class Shard(Transform):
     """For generating. The first block stays whole, as when streaming, since a step cache's signal may come from it."""
 
-    def __init__(self, mesh: "DeviceMesh", dtype: torch.dtype, first: nn.Module) -> None:
+    def __init__(self, mesh: DeviceMesh, dtype: torch.dtype, first: nn.Module) -> None:
         super().__init__()
         self._mesh, self._dtype, self._first = mesh, dtype, first
 
