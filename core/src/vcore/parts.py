@@ -28,6 +28,10 @@ class DiT(nn.Module, ABC):
     def repeated_blocks(self) -> Sequence[nn.Module]:
         """The blocks, in the order in which they run."""
 
+    def read(self, name: str) -> torch.Tensor:
+        """A parameter among its part's `on_demand`, with any LoRAs. A pipeline reads it from the files each time."""
+        return self.get_parameter(name)
+
 
 class Part(ABC):
     @abstractmethod
@@ -52,7 +56,8 @@ class Weights(Part):
     tensors, such as the publisher's ("original") and ComfyUI's ("comfyui"). `blocks` are the repeated blocks of a
     module that is not a DiT, in the order in which they run, so that they can be streamed. `file` holds the
     weights of a part that is not the checkpoint's, such as a stage's own; `folder` then only names it. Quantisers
-    also take the blocks of a part that `encodes_text`.
+    also take the blocks of a part that `encodes_text`. A DiT's parameters outside its blocks that match `on_demand`
+    take no room until it asks for them. `refused_loras` says why LoRAs with keys that match some globs cannot be used.
     """
 
     folder: str
@@ -65,6 +70,8 @@ class Weights(Part):
     blocks: Sequence[nn.Module] = ()
     file: Path | None = None
     encodes_text: bool = field(default=False, kw_only=True)
+    on_demand: Sequence[str] = field(default=(), kw_only=True)
+    refused_loras: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     # Parameters that the files lack and a LoRA supplies.
     _absent: Collection[str] = field(default=(), init=False, repr=False)
 
@@ -91,6 +98,10 @@ class Weights(Part):
     def dtype_of(self, name: str, runtime: Runtime) -> torch.dtype:
         exact = any(fnmatchcase(name, pattern) for pattern in self.float32)
         return torch.float32 if exact else self.dtype or runtime.dtype
+
+    def left_in_files(self) -> dict[str, nn.Parameter]:
+        parameters = self.module.named_parameters()
+        return {name: x for name, x in parameters if any(fnmatchcase(name, pattern) for pattern in self.on_demand)}
 
     def check(self, checkpoint: Checkpoint) -> None:
         self.pieces(checkpoint)

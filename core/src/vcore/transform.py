@@ -100,7 +100,7 @@ def load_transformed(
         read(members[prefix].difference(*(transform.reads for transform in transforms)))
         for transform in transforms:
             transform.apply(block, prefix)
-    read(outside)
+    read(outside.difference(*(transform.reads for transform in transforms)))
     for transform in transforms:
         transform.finish(module)
     return module.eval() if whole else part.finished()

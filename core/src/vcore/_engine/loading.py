@@ -84,6 +84,7 @@ def drop_absent_weights(
 def footprint(part: Weights, runtime: Runtime, transforms: Collection[Transform]) -> Footprint:
     blocks, is_dit = part.named_blocks(), isinstance(part.module, DiT)
     sizes = {name: x.numel() * part.dtype_of(name, runtime).itemsize for name, x in tensors_of(part.module).items()}
+    sizes |= dict.fromkeys(part.left_in_files(), 0)
     for transform, (prefix, block) in itertools.product(transforms, blocks.items()):
         sizes |= {f"{prefix}.{name}": size for name, size in transform.sizes(block).items()}
     streamed = sizes.keys() - dict(part.module.named_buffers()).keys()

@@ -4,6 +4,7 @@ The checkpoint's files are the only copy of the base weights. A part that takes 
 change, is read from them again, so nothing is ever computed backwards.
 """
 
+import functools
 import gc
 import itertools
 import logging
@@ -18,6 +19,7 @@ from torch import nn
 
 from vcore._engine import loading, memory
 from vcore._engine.offloading import Offloaded
+from vcore._engine.on_demand import OnDemand
 from vcore._engine.placement import Footprint, Placement
 from vcore._engine.resolve import Components
 from vcore.errors import VcoreError
@@ -51,6 +53,12 @@ class Loaded:
 
 def _stamp(path: Path) -> tuple[int, int] | None:
     return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
+
+
+def _verify(stamps: Mapping[Path, tuple[int, int] | None]) -> None:
+    for path, stamp in stamps.items():
+        if _stamp(path) != stamp:
+            raise VcoreError(f"{path} has changed or gone since the model was loaded. Load the model again")
 
 
 class Store:
@@ -131,6 +139,9 @@ class Store:
 
     def _transforms_of(self, name: str, part: Weights) -> list[Transform]:
         keeping, sharding = self._keeping(name, part), []
+        if part.on_demand:
+            verify = functools.partial(_verify, self._stamps.get(name, {}))
+            keeping.append(OnDemand(part, self._checkpoint, self._runtime, self.changes.get(name, ()), verify))
         changes = [x for x in self.changes.get(name, ()) if not any(x.name in keeper.reads for keeper in keeping)]
         merging = [Merge(changes, part, self._runtime)] if changes else []
         if self._mesh and name in self.targets:
@@ -201,13 +212,8 @@ class Store:
             if isinstance(loaded.value, nn.Module):
                 fuse(loaded.value, self.fused)
 
-    def _verify(self, name: str) -> None:
-        for path, stamp in self._stamps.get(name, {}).items():
-            if _stamp(path) != stamp:
-                raise VcoreError(f"{path} has changed or gone since the model was loaded. Load the model again")
-
     def _load(self, name: str, placement: Placement) -> None:
-        self._verify(name)
+        _verify(self._stamps.get(name, {}))
         count = placement.streamed.get(name, 0)
         # Taken out until the part is whole, so that a failure leaves nothing half loaded.
         offloaded, part = self._offloaded.pop(name, None), self._unloaded([name])[name]
@@ -245,7 +251,9 @@ class Store:
             on_host = loaded.offloaded.blocks.values() if loaded.offloaded else ()
             kept = {id(parameter) for block in on_host for parameter in block.parameters()}
             for parameter in loaded.value.parameters():
-                parameter.data = parameter.data if id(parameter) in kept else parameter.new_empty(0)
+                parameter.data = (
+                    parameter.data if id(parameter) in kept or parameter.is_meta else parameter.new_empty(0)
+                )
 
     def make_room(self, keep: Collection[str] = ()) -> bool:
         """Drop the weights that no stage holds, and say whether there were any."""
@@ -287,7 +295,7 @@ class Store:
                 changes[name] += [change for change in found if change.scale]
         affected = [name for name in changes if changes[name] or self.changes.get(name)]
         for name in affected:
-            self._verify(name)
+            _verify(self._stamps.get(name, {}))
         for name in affected:
             self._offloaded.pop(name, None)
             if name in self._loaded:

@@ -1,7 +1,7 @@
 """What a LoRA does to a DiT, in the DiT's own names, whichever dialect it came in."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from torch import Tensor, nn
@@ -20,10 +20,12 @@ class Target:
     folder: str
     parameters: Mapping[str, Tensor]
     namings: Mapping[str, NameMap]
+    refused: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, part: Weights) -> Self:
-        return cls(part.folder, dict(part.module.named_parameters()), {"diffusers": part.names, **part.other_names})
+        namings = {"diffusers": part.names, **part.other_names}
+        return cls(part.folder, dict(part.module.named_parameters()), namings, part.refused_loras)
 
     def tensors(self, naming: str) -> dict[str, list[Piece]]:
         """The pieces of each stored tensor."""

@@ -1,5 +1,6 @@
 """Finds the parameters that a LoRA's layers change, through the model's name maps."""
 
+import fnmatch
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -117,6 +118,9 @@ def match(lora: Lora, targets: Sequence[Target]) -> Match:
     if lora.expert and lora.expert > len(targets):
         raise Unmatched(f"the LoRA {path} is for expert {lora.expert}, and this model has {len(targets)}")
     layers, unknown = read_layers(path)
+    for pattern, why in (item for target in targets for item in target.refused.items()):
+        if fnmatch.filter((key for layer in layers for key in layer.keys.values()), pattern):
+            raise VcoreError(f"the LoRA {path} cannot be used: {why}")
     numbers = {None: 1, "transformer": 1, FIRST_EXPERT: 1} | {x.folder: n for n, x in enumerate(targets, 1)}
     # `transformer.` is the usual prefix for any DiT, and means the first only beside keys that name an expert.
     routed = any(layer.folder == FIRST_EXPERT or numbers.get(layer.folder, 1) > 1 for layer in layers)
