@@ -62,7 +62,7 @@ def _coarse_and_mask(
     pooled = tiling.tiles if packed else video
     q, k, *v = (x[:, :pooled].transpose(1, 2) for x in means)
     if v:
-        coarse = F.scaled_dot_product_attention(q, k, *v, scale=scale).transpose(1, 2)
+        coarse = F.scaled_dot_product_attention(q, k, v[0], scale=scale).transpose(1, 2)
         if tiling.tiles > pooled:
             coarse = F.pad(coarse, (0, 0, 0, 0, 0, tiling.tiles - pooled))  # Text queries get no coarse term.
     return coarse, select(q[:, :, :video], k[:, :, :video], tiling, kept, kernel)
