@@ -57,6 +57,7 @@ def test_the_defaults(pipe, full):
         False,
     )
     assert (guided.refine, guided.height, guided.num_inference_steps, guided.stg_scale) == (False, 512, 30, 1)
+    assert pipe.request("a ball", refine="false").height == 512
     portrait = pipe.request("a ball", image=picture(100, 45))
     assert portrait.height % 64 == portrait.width % 64 == 0 and portrait.height > 2 * portrait.width
 

@@ -134,6 +134,7 @@ def test_the_full_model_refines_with_the_distilled_lora(saved, tmp_path):
         up, down = torch.randn(len(weight), 2), 0.1 * torch.randn(2, weight.shape[1])
         lora |= {f"diffusion_model.{original}.lora_B.weight": up, f"diffusion_model.{original}.lora_A.weight": down}
         weight += up @ down
+    lora["text_embedding_projection.aggregate_embed.lora_A.weight"] = torch.ones(2, 48)
     save_file(lora, file := tmp_path / "distilled.safetensors")
     video = load(first.folder, model_options={"refiner_lora": file}).generate(**LARGE, **GUIDED, seed=7)
     assert_matches(video, first, *two_stages(first, with_dit(second, dit), GUIDED))

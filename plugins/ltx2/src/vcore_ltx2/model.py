@@ -3,10 +3,12 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 
 from vcore.attention import Geometry
 from vcore.checkpoint import Checkpoint
@@ -32,6 +34,7 @@ log = logging.getLogger("vcore")
 
 _PIPELINES = ("LTX2Pipeline", "LTX2ImageToVideoPipeline", "LTX2ConditionPipeline")
 _SPARE_MEMORY = 1.2
+_SWITCH = TypeAdapter(bool)
 
 
 @dataclass(frozen=True)
@@ -79,13 +82,16 @@ class LTX2(Model):
         return self.checkpoint.trained_attention(self.spec.dit_folder)
 
     def merge_settings(self, layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        """Another guidance takes the place of all the defaults of LTX-2's own."""
+        """Another guidance takes the place of all the defaults of LTX-2's own. The default size follows `refine`."""
         merged: dict[str, Any] = {}
         for layer in layers:
             if "guidance" in layer and not _is_own(layer["guidance"]):
                 merged = {name: value for name, value in merged.items() if name not in guidance.SETTINGS}
             merged |= layer
-        return merged
+        scale = 1
+        with suppress(ValidationError):  # The request reports it.
+            scale = UPSCALE if _SWITCH.validate_python(merged.get("refine")) else 1
+        return {side: scale * size for side, size in presets.FIRST_STAGE_SIZE.items()} | merged
 
     def check(self, request: Request) -> Iterator[Problem]:
         request = cast(LTX2Request, request)

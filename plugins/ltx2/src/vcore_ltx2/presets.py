@@ -7,9 +7,10 @@ are from Lightricks' `ltx-pipelines`.
 from typing import Any
 
 from vcore.model import Preset
-from vcore_ltx2.spec import UPSCALE, Spec
+from vcore_ltx2.spec import Spec
 
 GUIDANCE = "ltx2"
+FIRST_STAGE_SIZE = {"height": 512, "width": 768}
 DISTILLED_SIGMAS = (1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875)
 REFINING_SIGMAS = DISTILLED_SIGMAS[-3:]
 NEGATIVE_PROMPT = (
@@ -44,9 +45,8 @@ def _full(spec: Spec) -> dict[str, Any]:
 
 
 def fitting(spec: Spec) -> Preset:
-    scale = UPSCALE if spec.refines else 1
-    size = {"height": 512 * scale, "width": 768 * scale, "num_frames": 121, "fps": 24}
-    shared = {**size, "refine": spec.refines, "guidance": GUIDANCE, "image_crf": 18 if spec.gemma_4 else 33}
+    crf = 18 if spec.gemma_4 else 33
+    shared = {"num_frames": 121, "fps": 24, "refine": spec.refines, "guidance": GUIDANCE, "image_crf": crf}
     if spec.distilled:
         return Preset("ltx2-distilled", {**shared, "sigmas": DISTILLED_SIGMAS})
     return Preset("ltx2-full", {**shared, **_full(spec)})

@@ -41,6 +41,8 @@ def _factors(file: Path) -> dict[str, tuple[StoredTensor, StoredTensor]]:
     """Up and down, by the name of the weight that they change."""
     header, found = read_header(file), dict[str, dict[str, StoredTensor]]()
     for key, tensor in header.items():
+        if "text_embedding_projection." in key:  # Both stages share one encoding of the prompt, by the full model.
+            continue
         if not (match := _KEY.fullmatch(key)) or tensor.dtype not in FLOATS or len(tensor.shape) != 2:
             raise VcoreError(f"refiner_lora must hold lora_A and lora_B matrices alone, as Lightricks' does: {key}")
         found.setdefault(f"{match['layer']}.weight", {})[match["factor"]] = tensor
