@@ -1,5 +1,6 @@
 """The audio VAE, which is diffusers'. It is mono, so the two sides go through it as a batch."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,11 @@ def weights(checkpoint: Checkpoint, config: AudioConfig, encodes: bool) -> Weigh
     """One half of it, in float32."""
     from diffusers import AutoencoderKLMiniMaxH3Audio
 
-    vae = build_from(checkpoint, "audio_vae", lambda _: AutoencoderKLMiniMaxH3Audio.from_config(config.model_dump()))
+    # It uses PyTorch's older weight norm, which a user can do nothing about.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        vae = build_from(
+            checkpoint, "audio_vae", lambda _: AutoencoderKLMiniMaxH3Audio.from_config(config.model_dump())
+        )
     for name in (unused := _DECODER if encodes else _ENCODER):
         setattr(vae, name, None)
     return Weights("audio_vae", vae, NameMap(unused=[f"{name}.*" for name in unused]), torch.float32)
