@@ -56,6 +56,12 @@ def test_the_command_takes_seconds(cli):
     assert (code, json.loads(out)["num_frames"]) == (0, 13)
 
 
+def test_the_flag_takes_the_place_of_a_configs_frames(cli, tmp_path):
+    (config := tmp_path / "run.json").write_text(json.dumps({"num_frames": 5, "fps": 8}))
+    assert json.loads(cli("run", "a ball", "--config", config, "--seconds", 1, "--dry-run")[1])["num_frames"] == 9
+    assert "not both" in cli("run", "a ball", "--num-frames", 5, "--seconds", 1, "--dry-run")[2]
+
+
 def test_a_video_has_its_audio_or_none(pipe):
     silent = pipe.generate("a ball", **SMALL)
     assert silent.audio is None and silent.sample_rate is None
@@ -82,3 +88,11 @@ def test_a_flash_and_a_click_stay_together_by_the_files_own_clock(tmp_path, rate
         click = loudest.time + loudest.to_ndarray()[0].argmax() / loudest.sample_rate
     assert flash == pytest.approx(37 / 24)
     assert abs(click - flash) < 0.1 / 24
+
+
+def test_a_format_without_sound_says_so(tmp_path, caplog):
+    video = flash_and_click(24000)
+    video.save(tmp_path / "a.mp4")
+    assert "no sound" not in caplog.text
+    video.save(tmp_path / "b.gif")
+    assert "a GIF holds no sound, so that goes to b.wav" in caplog.text

@@ -21,6 +21,8 @@ _GROUPS = {name: f"{name}_options" for name in ("attention", "model", "sampler",
 _DISPLACES = {
     "sigmas": ("timesteps", "num_inference_steps"),
     "timesteps": ("sigmas", "num_inference_steps"),
+    "seconds": ("num_frames",),
+    "num_frames": ("seconds",),
     "boundary_ratio": ("switch_step",),
     "switch_step": ("boundary_ratio",),
     "teacache": ("cache", "cache_options"),

@@ -29,6 +29,7 @@ def run(
     height: Flags.Pixels = None,
     width: Flags.Pixels = None,
     num_frames: Flags.NumFrames = None,
+    seconds: Annotated[float | None, flag(help="Or in seconds, to the nearest that the model makes.")] = None,
     fps: Annotated[float | None, flag(help="Playback rate.")] = None,
     steps: Flags.Steps = None,
     sampler: Annotated[str | None, flag(metavar="NAME", help="euler, unipc, dpm++, lcm; see `vcore plugins`.")] = None,

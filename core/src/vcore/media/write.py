@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import queue
 import wave
 from collections import deque
@@ -21,6 +22,8 @@ from vcore.files import atomic_write, check_writable, user_path
 from vcore.media.sound import Sound, encode_sound
 
 __all__ = ["write_video"]
+
+log = logging.getLogger("vcore")
 
 METADATA_VERSION = 2
 MAX_GIF_FPS = 50
@@ -129,6 +132,8 @@ def write_video(
     """
     path = user_path(path)
     check_output(path, settings["num_frames"], settings["fps"], overwrite, outputs)
+    if apart := _beside(path, outputs).get("sound"):
+        log.warning(f"a {path.suffix[1:].upper()} holds no sound, so that goes to {apart.name}. An MP4 holds both")
     waiting: queue.Queue[Pixels | None] = queue.Queue(32)
     abandoned = False
 

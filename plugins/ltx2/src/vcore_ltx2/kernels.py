@@ -40,5 +40,6 @@ def rotary_norm(x: Tensor, weight: Tensor, rope: Tensor | None, heads: int, eps:
     _rotary_norm[tokens, batch](
         rows, weight, x.new_empty(1, dtype=torch.float32) if rope is None else rope.contiguous(), out, rows.stride(0),
         tokens, eps, int(rope is not None), heads, half, *blocks, num_warps=_warps(2 * blocks[0] * blocks[1]),
+        enable_fp_fusion=True,
     )  # fmt: skip
     return out
