@@ -20,6 +20,8 @@ SUITES = {
     "startup": "cuda",
     "memory": "cuda",
     "stepvideo": "cuda",
+    "minimax": "cuda",
+    "ltx2": "cuda",
     "hunyuan": "cuda",
     "wan14b": "cuda",
     "a14b": "cuda",

@@ -15,6 +15,8 @@ def _write_inputs():
     """Tiny checkpoints, and for each a clip to train on."""
     sys.path.append(str(ROOT))
     from tests.hunyuan import tiny as hunyuan
+    from tests.ltx2 import tiny as ltx2
+    from tests.minimax import tiny as minimax
     from tests.stepvideo import tiny as stepvideo
     from tests.train.sets import write_folder
     from tests.wan import tiny as wan
@@ -22,7 +24,18 @@ def _write_inputs():
     wan.save_pipeline("t2v", Path("wan"))
     hunyuan.save_pipeline(Path("hunyuan"))
     stepvideo.save_pipeline(Path("stepvideo"))
+    minimax.save_pipeline(Path("minimax"))
+    ltx2.save_pipeline(Path("ltx2"))
     write_folder(Path("clips"), count=1)
+
+
+def _with_sound(model, *flags):
+    import av
+
+    size = "--height", 64, "--width", 64, "--device", "cpu"
+    script("vcore", "run", "a red ball", "-m", model, *size, *flags, "-o", "video.mp4", "--overwrite")
+    with av.open("video.mp4") as file:
+        assert file.streams.video and file.streams.audio
 
 
 def _block_sparse(model):
@@ -67,6 +80,8 @@ USES = {
     "vcore-wan": lambda model: video("-m", "./wan"),
     "vcore-hunyuan": lambda model: video("-m", "./hunyuan"),
     "vcore-stepvideo": lambda model: video("-m", "./stepvideo", frames=17),
+    "vcore-minimax": lambda model: _with_sound("./minimax", "--num-frames", 22, "--steps", 1),
+    "vcore-ltx2": lambda model: _with_sound("./ltx2", "--num-frames", 9, "--max-sequence-length", 16),
     "vcore-demo": lambda model: video("-m", "demo"),
     "vcore-block-sparse": _block_sparse,
     "vcore-attn-sta": lambda model: video(
@@ -84,6 +99,8 @@ USES = {
 }
 """Each takes a checkpoint of some model that is left."""
 HINTS = {
+    "vcore-minimax": ("run", "a red ball", "-m", "./minimax"),
+    "vcore-ltx2": ("run", "a red ball", "-m", "./ltx2"),
     "vcore-attn-sage": ("run", "a red ball", "--attention", "sage"),
     "vcore-enhance": ("run", "a red ball", "--decoder", "tiny.safetensors"),
     "vcore-cache": ("run", "a red ball", "--teacache"),

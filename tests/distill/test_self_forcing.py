@@ -60,7 +60,7 @@ def test_the_export_samples_as_the_rollout_does(tiny, tmp_path, monkeypatch):
     trainer = runs.trainer_of(tiny(), tmp_path, **options)
     trainer.export(export := tmp_path / "export", 0)
     stored = json.loads((export / "vcore.json").read_text())
-    assert stored["attention_options"] == {"frames_per_block": 2, "window": 7, "sink": 0}
+    assert stored["attention_options"] == {"frames_per_block": 2, "window": 7, "sink": 0, "precision": "exact"}
     pipe, batch, trainable = vcore.Pipeline(export, device="cpu"), runs.first_batch(trainer), trainer.job.trainable
     batch.condition[0].update(
         trainable.encode_text("a ball", load_encoders(trainable, pipe.runtime, trainable.text_parts))

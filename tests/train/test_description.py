@@ -26,7 +26,10 @@ def test_sta_trains_under_the_windows_that_it_exports(tiny, tmp_path):
     sparse = loss("sta", attention="sta", attention_options=options)
     assert sparse == loss("explicit", attention="sta", attention_options=options | {"dense_steps": 0})
     assert sparse != pytest.approx(loss("dense"), rel=1e-4)
-    assert settings_of(tmp_path / "sta/export")["attention_options"] == options | {"dense_steps": 0}
+    assert settings_of(tmp_path / "sta/export")["attention_options"] == options | {
+        "dense_steps": 0,
+        "precision": "exact",
+    }
 
 
 def test_an_sta_strategy_travels_with_the_export_and_holds_at_every_step(tiny, tmp_path):

@@ -395,7 +395,7 @@ def test_other_shards_are_the_same_encoder_and_are_summarised_once(prepare, chec
         save_file({name: x for name, x in tensors.items() if places[name] == file}, folder / file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     assert len(open_set(checkpoint, SET)) == 2
-    monkeypatch.delattr(checksums, "read_tensor")
+    monkeypatch.delattr(checksums, "_summarise_tensor")
     assert len(open_set(checkpoint, SET)) == 2
 
 
