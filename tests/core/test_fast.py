@@ -7,6 +7,7 @@ import vcore
 from tests.helpers import SMALL, SMALL_FLAGS
 from vcore._engine.registry import registry
 from vcore.media.comment import read_settings
+from vcore_wan.causal.attention import Causal
 from vcore_wan.model import Wan
 from vcore_wan.spec import WanOptions
 
@@ -104,6 +105,13 @@ def test_what_the_user_gave_wins(offers, tiny, given, turned_on):
     for name in given.keys() & {"attention_options", "quantize_options"}:
         assert given[name].items() <= settings[name].items()
     assert settings.get("quantize") != "none"
+
+
+def test_attention_that_is_held_to_pytorch_stays_exact(offers, tiny, monkeypatch):
+    monkeypatch.setattr(Causal, "fast", classmethod(lambda cls, runtime: {"precision": "int8"}))
+    options = {"device": "cpu", "fast": True, "attention": "causal"}
+    assert vcore.Pipeline(tiny(), **options).fast["attention.precision"] == "int8"
+    assert vcore.Pipeline(tiny(), **options, kernels="torch").fast == QUANTISER
 
 
 def test_a_checkpoints_backend_stays_and_gets_its_fast_options(offers, checkpoint):

@@ -233,6 +233,8 @@ def test_saved_latents_keep_the_sound(pipe, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(OutOfMemory) as failure:
         patch.setattr(Decoder, "decode", exhausted)
         pipe.stream(**PLAIN).save(tmp_path / "ball.mp4")
+    silent = pipe.decode(video.latents)
+    assert np.array_equal(np.concatenate(list(silent)), video.frames) and not silent.outputs
     stream = pipe.decode(failure.value.file)
     assert np.array_equal(np.concatenate(list(stream)), video.frames)
     assert np.array_equal(stream.outputs["sound"].samples, video.sound.samples)

@@ -156,7 +156,10 @@ class Engine:
         own = components.defaults.request_type.model_fields.keys() - components.model.request_type.model_fields.keys()
         given = {name: asked[name] for name in {"fps", *own} & asked.keys()} | ({} if fps is None else {"fps": fps})
         request = components.model.request_for(saved.latents[VIDEO].shape, components.defaults.typical(**given))
-        stages = [Given(saved.latents), *components.stages[self._decoding_starts() :]]
+        start, latents = self._decoding_starts(), Given(saved.latents)
+        # The video's latents alone, as a preview has them, give a video without the model's other streams.
+        lacking = set(components.stages[start - 1].provides).difference(latents.provides)
+        stages = [latents, *(stage for stage in components.stages[start:] if lacking.isdisjoint(stage.needs))]
         check_wiring(stages)
         if absent := [name for name in saved.later if name not in later]:
             log.warning(

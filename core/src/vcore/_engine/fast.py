@@ -33,9 +33,10 @@ def _model(exact: Components) -> Mapping[str, Any]:
 
 def _attention(exact: Components) -> Mapping[str, Any]:
     options, case = exact.options, exact.case(exact.defaults.typical())
-    if not isinstance(options.attention, str | None):
-        return {}
     own = exact.backend.options.model_dump(exclude_unset=True)
+    # Without its kernels, low-bit attention is only simulated, which is slower than exact attention.
+    if not isinstance(options.attention, str | None) or own.get("kernel") == "torch":
+        return {}
     for name, kind, offer in _offers("attention backend", exact.runtime):
         stands_in = options.attention is None and kind.replaces == exact.attention
         if name == exact.attention or (stands_in and own.keys() <= kind.options_type.model_fields.keys()):
