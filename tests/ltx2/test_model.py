@@ -133,7 +133,7 @@ def test_distilled_weights_in_one_file_take_the_second_stage(pipe, full, distill
         {"guidance": "skip-layer"},
         {"last_image": picture()},
     ],
-    ids=str,
+    ids=" and ".join,
 )
 def test_other_samplers_guidance_and_inputs_apply_to_both_streams(pipe, settings):
     base = TWO_STEPS | {"sigmas": [1, 0.7, 0.4], "refine": False}
