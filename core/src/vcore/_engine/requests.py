@@ -80,6 +80,6 @@ def warn_of_surprises(request: Request, given: Mapping[str, Any], components: Co
         log.warning(f"flow_shift does not move the steps, since {'sigmas' if request.sigmas else 'timesteps'} set them")
     if request.image and abs(request.image.width / request.image.height * request.height / request.width - 1) > 0.1:
         log.warning(
-            f"the image ({request.image.height} x {request.image.width}) will be stretched to {request.height} x "
-            f"{request.width}; leave out height or width to keep its shape"
+            f"the image ({request.image.height} x {request.image.width}) will be stretched or cropped to "
+            f"{request.height} x {request.width}; leave out height or width to keep its shape"
         )

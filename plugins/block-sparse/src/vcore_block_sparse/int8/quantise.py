@@ -211,11 +211,11 @@ def pack(
     )  # fmt: skip
 
     def rotate_and_round(x: Tensor, layer: HeadNorm | None, mean: Tensor | None, runs: Any, *out: object) -> None:
-        gain, rope, eps = (layer.weight, norm.rope.contiguous(), layer.eps) if norm and layer else (None, None, 0.0)
+        gain, rope = (layer.weight.to(x.dtype), norm.rope.contiguous()) if norm and layer else (None, None)
+        eps = layer.eps if layer else 0.0
         numbers = x.shape[1], eps, math.log2(math.e) / dim**1.5, heads
         if on_hopper:
             strides = ctypes.c_int64(x.stride(0) // 8), x.stride(1) // 8
-            gain = None if gain is None else gain.to(x.dtype)
             _on_hopper(x.device, x.dtype)((runs[1], batch, 1), x, gain, rope, mean, runs[0], *out, *strides, *numbers)
         else:
             _rotate_and_round[runs[1], batch](

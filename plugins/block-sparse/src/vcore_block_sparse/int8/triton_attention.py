@@ -110,7 +110,7 @@ def attend(
     gate: Tensor | None,
     out: Tensor,
 ) -> None:
-    (batch, queries, heads, dim), lists, numbers = out.shape, None, (0, 0, 0, 0)
+    (batch, queries, heads, dim), lists, numbers = out.shape, None, [0, 0, 0, 0]
     if mask is not None:
         lists, (*numbers, _) = key_lists(mask, granule_starts(counts[1], out.device), _list_sizes(counts[1]))
     jobs, count = run_table(counts[0], _ROWS, out.device)
