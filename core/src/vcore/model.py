@@ -91,6 +91,11 @@ class Model(Configurable, ABC):
     def takes_image(self) -> Literal["never", "optionally", "always"]:
         return "never"
 
+    @property
+    def follows_video(self) -> bool:
+        """Whether `video` is an input of the network, so that sampling starts from it only if `strength` is given."""
+        return False
+
     @abstractmethod
     def presets(self) -> Sequence[Preset]:
         """The presets that fit this checkpoint, the base one first."""

@@ -1,5 +1,6 @@
 """A checkpoint, its model, an attention backend and a list of stages, composed into something that makes video."""
 
+import functools
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,21 +11,25 @@ import torch
 from torch import Tensor
 
 from vcore._engine.engine import Engine
-from vcore._engine.execute import Callback, Execution
+from vcore._engine.execute import Callback, Execution, report
 from vcore._engine.latents import Undecoded, open_latents
 from vcore._engine.options import LoadOptions
 from vcore._engine.plan import RequestPlan, digest, weights_digest
 from vcore._engine.replicas import in_turns
+from vcore._engine.shots import Shots
 from vcore.attention import AttentionBackend
-from vcore.errors import OutOfMemory
+from vcore.errors import OutOfMemory, VcoreError
 from vcore.latents import VIDEO, ByStream, Latents
 from vcore.lora import parse_loras
 from vcore.model import Model
 from vcore.request import Request
-from vcore.stage import LATENTS, Frames
+from vcore.sampling.source import Encoded, EncodeVideo
+from vcore.stage import LATENTS, Frames, unwrapped
 from vcore.video import Stream, Video
 
 __all__ = ["LoadOptions", "Pipeline", "RequestPlan", "load"]
+
+Prompt = str | Sequence[str] | Request
 
 
 def _joined(stream: Stream) -> Frames:
@@ -64,7 +69,7 @@ class Pipeline:
         """The model's, with the stages' own settings. Its `model_json_schema()` describes what `generate` takes."""
         return self._engine.components.defaults.request_type
 
-    def request(self, prompt: str | Request, **settings: Any) -> Request:
+    def request(self, prompt: Prompt, **settings: Any) -> Request:
         """Apply the defaults and every check that needs no weights. Takes the keywords of `generate`."""
         return self._engine.request(prompt, settings)
 
@@ -119,7 +124,11 @@ class Pipeline:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _stream(self, run: Execution, file: Path | None = None) -> Stream:
+    def _start(self, request: Request, callback: Callback | None, keeps_latents: bool = False) -> Execution | Shots:
+        start = functools.partial(self._engine.start, callback=callback, keeps_latents=keeps_latents)
+        return Shots(self.plan(request), self.plan, start) if request.then else start(self.plan(request))
+
+    def _stream(self, run: Execution | Shots, file: Path | None = None) -> Stream:
         settings, later = dict(run.plan.settings), self._engine.later_stages()
 
         def rescue(failure: OutOfMemory, stem: Path) -> OutOfMemory:
@@ -128,20 +137,39 @@ class Pipeline:
 
         return Stream(run.frames(), settings, run.timings, run.ranks.everyone.first, run.outputs, rescue)
 
-    def denoise(self, prompt: str | Request, *, callback: Callback | None = None, **settings: Any) -> Tensor | Latents:
+    def denoise(self, prompt: Prompt, *, callback: Callback | None = None, **settings: Any) -> Tensor | Latents:
         """The latents of `generate`, without loading the decoder. With sound, they come by stream."""
-        run = self._engine.start(self._engine.plan(self.request(prompt, **settings), decodes=False), callback)
+        if (request := self.request(prompt, **settings)).then:
+            raise VcoreError("each shot starts from the decoded frames of the last, so `denoise` takes one prompt")
+        run = self._engine.start(self._engine.plan(request, decodes=False), callback)
         video = torch.cat(list(run.chunks(LATENTS)), 2)
         return ByStream({VIDEO: video, **run.streams}) if run.streams else video
+
+    def encode(self, frames: Any, *, callback: Callback | None = None, **size: Any) -> Tensor:
+        """A clip's latents, as `decode` takes them. Only the encoder loads.
+
+        The clip is given and fitted as `video` is, under any `height`, `width`, `num_frames`, `seconds` and `fps`.
+        """
+        components = self._engine.components
+        if unknown := size.keys() - {"height", "width", "num_frames", "seconds", "fps"}:
+            raise VcoreError(f"encode takes height, width, num_frames, seconds and fps, not {min(unknown)!r}")
+        if not (stage := next((x for x in unwrapped(components.stages) if isinstance(x, EncodeVideo)), None)):
+            raise VcoreError(f"the plugin that runs {self.checkpoint.name} cannot encode video")
+        request = components.defaults.resolve({"prompt": "", "seed": 0, "video": frames, **size})
+        report(self.model.size_rule.check(request), "request")
+        if not request.video:
+            raise VcoreError("encode needs a clip")
+        run = self._engine.start(self._engine.partial_plan(request, [Encoded(stage)]), callback)
+        return torch.cat(list(run.chunks(LATENTS)), 2)
 
     def decode(self, latents: Any, *, callback: Callback | None = None, fps: float | None = None) -> Stream:
         """The frames of latents from `denoise`, or of a file that a failed run saved. Only the decoder loads."""
         saved = open_latents(latents, self._engine.components.family)
         return self._stream(self._engine.start(self._engine.decoding_plan(saved, fps), callback), saved.file)
 
-    def stream(self, prompt: str | Request, *, callback: Callback | None = None, **settings: Any) -> Stream:
+    def stream(self, prompt: Prompt, *, callback: Callback | None = None, **settings: Any) -> Stream:
         """The frames of `generate`, in chunks as they are decoded."""
-        return self._stream(self._engine.start(self.plan(self.request(prompt, **settings)), callback))
+        return self._stream(self._start(self.request(prompt, **settings), callback))
 
     def streams(self, videos: Sequence[Mapping[str, Any]], *, callback: Callback | None = None) -> Iterator[Stream]:
         """A stream for each mapping of `generate`'s keywords. Replicas share them out, and the first rank gets all."""
@@ -152,12 +180,13 @@ class Pipeline:
         ranks = self._engine.components.ranks(False)
         return map(start, videos) if ranks.dp_size == 1 else in_turns(videos, start, ranks.replicas, ranks.everyone)
 
-    def generate(self, prompt: str | Request, *, callback: Callback | None = None, **settings: Any) -> Video:
+    def generate(self, prompt: Prompt, *, callback: Callback | None = None, **settings: Any) -> Video:
         """Make one video. The settings are the fields of `request_type`, under diffusers' names.
 
         Without a seed, a random one is used and recorded. `callback` gets each `Progress`, and cancels with False.
+        A list of prompts makes one long video, shot after shot.
         """
-        run = self._engine.start(self.plan(self.request(prompt, **settings)), callback, keeps_latents=True)
+        run = self._start(self.request(prompt, **settings), callback, keeps_latents=True)
         frames = _joined(stream := self._stream(run))
         return Video(frames, torch.cat(run.chunks_decoded, 2), stream.settings, run.timings, stream.writes, run.outputs)
 

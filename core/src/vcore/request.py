@@ -14,7 +14,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic.json_schema import SkipJsonSchema
 
 from vcore.errors import Problem
-from vcore.media.inputs import READERS
+from vcore.media.inputs import READERS, Clip
 from vcore.options import Configurable, Options
 
 __all__ = ["Media", "Request", "Scale", "at_step", "falling", "listed"]
@@ -26,11 +26,11 @@ def _read(kind: str, several: bool, value: Any) -> Any:
     return tuple(map(READERS[kind], value if isinstance(value, list | tuple) else [value]))
 
 
-def Media(kind: Literal["image", "video", "audio", "array"]) -> Any:
+def Media(kind: Literal["image", "video", "audio", "array"], fitted: bool = False) -> Any:
     """Declares an input, as in `last_image: Annotated[Image | None, Media("image")] = None`.
 
     Users give a file or a value, and the request holds a Pillow image, a `Clip`, a `Sound` or a tensor. A field that
-    is a tuple of those takes one or several.
+    is a tuple of those takes one or several. A `fitted` video is brought to the request's size, rate and length.
     """
 
     def schema(source: Any, handler: pydantic.GetCoreSchemaHandler) -> Any:
@@ -40,7 +40,7 @@ def Media(kind: Literal["image", "video", "audio", "array"]) -> Any:
         reader = BeforeValidator(functools.partial(_read, kind, several))
         return handler.generate_schema(Annotated[source, reader, described])
 
-    field: Any = Field(exclude=True, json_schema_extra={"media": kind})
+    field: Any = Field(exclude=True, json_schema_extra={"media": kind, **({"fitted": True} if fitted else {})})
     field.metadata.append(pydantic.GetPydanticSchema(schema))
     return field
 
@@ -98,6 +98,9 @@ def _whole_text(text: Any) -> Any:
 
 
 _Text = Annotated[str, Field(max_length=100_000), BeforeValidator(_whole_text)]
+_Texts = Annotated[
+    tuple[_Text, ...], Field(max_length=100), BeforeValidator(lambda x: [x] if isinstance(x, str) else x)
+]
 
 
 class Request(Options):
@@ -105,6 +108,8 @@ class Request(Options):
 
     `sampler` and `guidance` are registered names or objects. `sigmas` are the noise levels before each step.
     `seconds` is another way to give `num_frames`, and a pipeline's request holds only that.
+    `strength` is the share of the steps that are taken, starting from `video`. The new frames follow those of
+    `extend`, and each prompt in `then` adds a further shot. With a `bit_depth` of 10, frames are uint16.
     """
 
     model_config = pydantic.ConfigDict(arbitrary_types_allowed=True)
@@ -129,15 +134,26 @@ class Request(Options):
     sigmas: _Sigmas | None = None
     image: Annotated[Image.Image | None, Media("image")] = None
     latents: Annotated[torch.Tensor | None, Media("array")] = None
+    video: Annotated[Clip | None, Media("video", fitted=True)] = None
+    strength: float | None = Field(None, gt=0, le=1)
+    extend: Annotated[Clip | None, Media("video", fitted=True)] = None
+    then: _Texts | None = None
+    bit_depth: Annotated[Literal[8, 10], BeforeValidator(lambda x: {"8": 8, "10": 10}.get(str(x), x))] | None = None
 
     # By the name of an input that was read from files: the value, and their names and digests.
+    # One that follows from another input has False in their place.
     _files: Mapping[str, tuple[Any, Any]] = {}
 
     @classmethod
-    def inputs(cls) -> list[str]:
-        """The names of the fields that `Media` declares."""
+    def inputs(cls, trait: Literal["media", "fitted"] = "media") -> list[str]:
+        """The names of the fields that `Media` declares, or of the fitted ones."""
         extras = {name: field.json_schema_extra for name, field in cls.model_fields.items()}
-        return [name for name, extra in extras.items() if isinstance(extra, dict) and "media" in extra]
+        return [name for name, extra in extras.items() if isinstance(extra, dict) and trait in extra]
+
+    @property
+    def first_step(self) -> int:
+        """The number of the first step that is taken, rounded as in diffusers."""
+        return self.num_inference_steps - int(self.num_inference_steps * (self.strength or 1))
 
     @property
     def guided(self) -> bool:

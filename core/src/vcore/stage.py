@@ -64,7 +64,7 @@ NOISE: Field[Tensor] = Field("noise")
 LATENTS: Field[Iterator[Tensor]] = Field("latents", streamed=True)
 """Denoised chunks of [1, channels, frames, height, width]."""
 FRAMES: Field[Iterator[Frames]] = Field("frames", streamed=True)
-"""Chunks of uint8 [frames, height, width, 3], on the host."""
+"""Chunks of uint8 [frames, height, width, 3], on the host. With a `bit_depth` of 10 they are uint16."""
 SOUND: Field[Sound] = Field("sound", output=True)
 
 
@@ -160,6 +160,8 @@ class Stage(Configurable, ABC):
     """A subclass adds its fields to the pipeline's requests: options and inputs that may differ for each video."""
     samples = False
     """Whether it obeys the request's sampler, guidance and sigmas."""
+    takes_uint16 = False
+    """Whether it can read the `FRAMES` of a request whose `bit_depth` is 10."""
 
     def parts(self, runtime: Runtime) -> Mapping[str, Part]:
         """Fresh parts of its own, which it lists in `uses` too. This is called under the meta device."""
@@ -168,6 +170,10 @@ class Stage(Configurable, ABC):
     def working_memory(self, request: Request, runtime: Runtime) -> Mapping[str, int]:
         """As `Model.working_memory`, for its own parts."""
         return {}
+
+    def applies(self, request: Request) -> bool:
+        """If not, a request runs without this stage and its parts. So it must provide only fields that it needs."""
+        return True
 
     def check(self, request: Request, model: "Model") -> Iterable[Problem]:
         """What is wrong with a request for this stage. Runs before any weights load."""
@@ -216,10 +222,14 @@ class Wrapper(Stage):
     wraps: str
     inner: Stage
 
+    def applies(self, request: Request) -> bool:
+        return self.inner.applies(request)
+
     def place(self, stages: list[Stage]) -> list[Stage]:
         own, inner = copy.copy(self), stages[_position(stages, self.wraps)]
         own.inner, own.name = inner, inner.name
         own.overlaps, own.samples = inner.overlaps or self.overlaps, inner.samples
+        own.takes_uint16 = self.takes_uint16 or FRAMES not in self.needs
         for declared in ("needs", "provides", "uses"):
             setattr(own, declared, tuple(dict.fromkeys([*getattr(inner, declared), *getattr(self, declared)])))
         return replace(stages, self.wraps, own)

@@ -6,8 +6,11 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from PIL import Image
+
 from vcore._engine.metadata import describe_file
 from vcore._engine.registry import name_of, registry
+from vcore._engine.sources import with_aspect, with_clips
 from vcore._engine.stored import FILE
 from vcore.errors import VcoreError, suggest
 from vcore.model import Model, Preset
@@ -16,6 +19,7 @@ from vcore.request import Request, listed, without_final_zero
 log = logging.getLogger("vcore")
 
 Settings = Mapping[str, Any]
+_USUAL_STRENGTH = 0.8  # As in diffusers.
 
 
 def _implied(layers: Sequence[Settings], model: Model) -> Iterator[Settings]:
@@ -116,18 +120,34 @@ class Defaults:
         return self._parse({"prompt": "", "seed": 0, **given})
 
     def resolve(self, given: Settings) -> Request:
-        given = {name: value for name, value in given.items() if value is not None}
-        request = self._parse({**({} if "seed" in self._trained else {"seed": self._seeds.randrange(2**31)}), **given})
+        given, model = _with_shots({name: value for name, value in given.items() if value is not None}), self._model
+        clips = {name: given[name] for name in self.request_type.inputs("fitted") if name in given}
+        implied: dict[str, Any] = {} if "seed" in self._trained else {"seed": self._seeds.randrange(2**31)}
+        implied |= {"strength": _USUAL_STRENGTH} if "video" in clips and not model.follows_video else {}
+        request = self._parse(implied | {name: value for name, value in given.items() if name not in clips})
         self._mention_guess(given)
         self._mention_outranked(given)
-        request._files = {name: (getattr(request, name), _files(given.get(name))) for name in request.inputs()}
-        if request.image and (free := {"height", "width"} - given.keys()):
-            aspect = request.image.width / request.image.height
-            area = request.width**2 / aspect if "width" in given else request.height * request.width
-            area = request.height**2 * aspect if "height" in given else area
-            size = dict(zip(("height", "width"), self._model.size_rule.fit(round(area), aspect), strict=True))
-            request = request.model_copy(update={side: size[side] for side in free})
+        if clips:
+            request = with_clips(request, clips, given, model.size_rule)
+        elif request.image:
+            request = with_aspect(request, request.image.width / request.image.height, given, model.size_rule)
+        files = {name: (getattr(request, name), _files(given.get(name))) for name in request.inputs()}
+        # A clip supplies the first frame: its last, to go on from it, or its first, to make it anew.
+        clip = request.extend or (request.video if model.takes_image == "always" else None)
+        if clip and not request.image and model.takes_image != "never":
+            files["image"] = (image := Image.fromarray(clip.frames[-1 if request.extend else 0])), False
+            request = request.model_copy(update={"image": image})
+        request._files = files
         return request
+
+
+def _with_shots(given: Settings) -> Settings:
+    """A list of prompts is a first prompt and `then`."""
+    if not isinstance(prompts := given.get("prompt"), list | tuple) or not prompts:
+        return given
+    if "then" in given:
+        raise VcoreError("give a list of prompts or `then`, not both")
+    return {**given, "prompt": prompts[0], "then": prompts[1:] or None}
 
 
 def _files(source: Any) -> Any:

@@ -30,6 +30,8 @@ def describe_inputs(request: Request) -> dict[str, Any]:
         return [describe("", item) for item in value] if isinstance(value, tuple) else {"sha256": content_digest(value)}
 
     values = {name: getattr(request, name) for name in request.inputs()}
+    derived = [name for name, (read, files) in request._files.items() if files is False and read is values[name]]
+    values = {name: x for name, x in values.items() if name not in derived}
     return {name: describe(name, x) for name, x in values.items() if x is not None and (not isinstance(x, tuple) or x)}
 
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vcore._engine.joining import Join, KeepSound
 from vcore._engine.metadata import describe_file, describe_inputs, describe_lora, describe_options
 from vcore._engine.placement import Placement
 from vcore._engine.registry import name_of
@@ -16,7 +17,7 @@ from vcore.lora._alpha import peft_settings
 from vcore.lora._files import locate
 from vcore.parallel.dims import ParallelDims
 from vcore.request import Request
-from vcore.stage import Format, Stage, unwrapped
+from vcore.stage import FRAMES, LATENTS, SOUND, Format, Stage, unwrapped
 
 # Where a video was computed does not make it a different video.
 _INCIDENTAL = ("device", "kernels", "attention_kernel", "model", "revision")
@@ -34,8 +35,24 @@ class RequestPlan:
     memory: Mapping[str, Any]
 
 
+def stages_for(request: Request, components: Components, decodes: bool = True) -> list[Stage]:
+    """Those that apply. A source clip's frames and sound come in once the model's own are finished."""
+    stages = [stage for stage in components.stages if stage.applies(request)]
+    if not decodes:
+        return stages[: 1 + max(at for at, stage in enumerate(stages) if LATENTS in stage.provides)]
+    if not (clip := request.extend or request.video) and not request.then:
+        return stages
+    own = {stage.name for stage in components.model.stages()}
+    framing = [at for at, stage in enumerate(stages) if FRAMES in stage.provides]
+    end = 1 + max((at for at in framing if stages[at].name in own), default=framing[0])
+    has_sound, joining = any(SOUND in stage.provides for stage in stages[:end]), list[Stage]()
+    if (clip and clip.sound) or (has_sound and request.extend):
+        joining.append(KeepSound(has_sound, describe_output(request, stages[:end])["num_frames"]))
+    return [*stages[:end], *joining, *([Join()] if request.extend or request.then else []), *stages[end:]]
+
+
 def output_names(stages: Sequence[Stage]) -> list[str]:
-    return [key.name for stage in stages for key in stage.provides if key.output]
+    return list(dict.fromkeys(key.name for stage in stages for key in stage.provides if key.output))
 
 
 def describe_output(request: Request, stages: Sequence[Stage]) -> dict[str, Any]:
@@ -53,7 +70,7 @@ def describe_request(request: Request, components: Components) -> dict[str, Any]
         if choice := getattr(request, kind):
             options = describe_options(components.per_request(kind, request).options)
             settings |= {kind: name_of(kind, choice), **({f"{kind}_options": options} if options else {})}
-    return settings | describe_inputs(request) | describe_output(request, components.stages)
+    return settings | describe_inputs(request) | describe_output(request, stages_for(request, components))
 
 
 def describe_decoder(components: Components) -> dict[str, Any]:

@@ -21,7 +21,7 @@ log = logging.getLogger("vcore")
 
 # These describe the run, or belong to the command. A video from elsewhere must not set them.
 _NOT_SETTINGS = (
-    *("vcore", "family", "device", "attention_kernel", "generated"),
+    *("vcore", "family", "device", "attention_kernel", "generated", "digest"),
     *("output", "overwrite", "prompts", "format", "validators", "num_gpus", "sp_size", "dry_run"),
     *("preview", "preview_decoder"),
 )
@@ -85,7 +85,7 @@ def settings_of(video: Path) -> dict[str, Any]:
     if stored.get("kernels") != "torch":  # Fused kernels may not run here.
         stored.pop("kernels", None)
     settings = {name: value for name, value in stored.items() if name not in _NOT_SETTINGS}
-    for name in settings.keys() - {"prompt", "negative_prompt"}:
+    for name in settings.keys() - {"prompt", "negative_prompt", "then"}:
         levels = 2 if name in ("stages", "transforms") else 1 if name.endswith("_options") else 0
         settings[name] = marked(settings[name], levels)
     return settings

@@ -58,6 +58,10 @@ def to_uint8(pixels: Tensor) -> Tensor:
     return pixels.float().mul(127.5).add_(127.5).clamp_(0, 255).round_().to(torch.uint8)
 
 
+def _to_uint16(pixels: Tensor) -> Tensor:
+    return pixels.float().mul(32767.5).add_(32767.5).clamp_(0, 65535).round_().to(torch.uint16)
+
+
 def _send_to_host(frames: Tensor) -> Callable[[], Frames]:
     """Start a copy, and return the function that waits for it."""
     if not frames.is_cuda:
@@ -133,14 +137,14 @@ class Decode(Stage):
 
     def _send(self, groups: Iterator[Iterator[Tensor]], skip: int, run: Run) -> Iterator[Frames]:
         """All frames but the first `skip`, which an earlier attempt has delivered."""
-        done = 0
+        done, rounded = 0, _to_uint16 if run.request.bit_depth == 10 else to_uint8
         for group in groups:
             waiting: Callable[[], Frames] | None = None
             for pixels in group:
                 done += len(pixels)
                 if done > skip:
                     run.step(done, run.request.num_frames, "pixels", pixels)
-                    ready, waiting = waiting, _send_to_host(to_uint8(pixels[skip - done :]))
+                    ready, waiting = waiting, _send_to_host(rounded(pixels[skip - done :]))
                     if ready:
                         yield ready()
             if waiting:

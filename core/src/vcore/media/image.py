@@ -86,10 +86,11 @@ class NotAnImage(VcoreError):
 
 
 @contextmanager
-def open_image(path: Path) -> Iterator[Image.Image]:
+def open_image(source: Path | bytes) -> Iterator[Image.Image]:
     """By its contents, whatever its name. Pillow's errors while it is open become ours."""
+    path = source if isinstance(source, Path) else "the file given as bytes"
     try:
-        with path.open("rb") as file, _open(file) as image:
+        with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file, _open(file) as image:
             yield image
     except UnidentifiedImageError:
         raise NotAnImage(f"{path} is not an image in one of these formats: {', '.join(_FORMATS)}, HEIC") from None
@@ -124,14 +125,17 @@ def is_still(path: Path) -> bool:
 
 
 def read_image(source: object) -> Image.Image:
-    """A path, a Pillow image or a uint8 array as upright sRGB, with any transparency laid over white."""
+    """A file, its bytes, a Pillow image or a uint8 array as upright sRGB, with any transparency laid over white."""
     if isinstance(source, np.ndarray):
         if source.dtype != np.uint8 or source.ndim not in (2, 3) or source.shape[2:] not in ((), (3,), (4,)):
             raise VcoreError(f"an image array is uint8 [height, width, 3], not {source.dtype} {list(source.shape)}")
         source = Image.fromarray(source)
     if isinstance(source, Image.Image):
         return over_white(as_shown(source))
-    if not isinstance(source, str | os.PathLike):
-        raise VcoreError(f"an image is a path, a Pillow image or a uint8 array, not {type(source).__name__}")
-    with open_image(user_path(source)) as image:
+    if isinstance(source, io.IOBase) and not isinstance(source, io.TextIOBase) and not source.closed:
+        source = source.read()
+    if not isinstance(source, str | os.PathLike | bytes | bytearray):
+        kinds = "a path, a Pillow image or a uint8 array, or a file's bytes"
+        raise VcoreError(f"an image is {kinds}, not {type(source).__name__}")
+    with open_image(bytes(source) if isinstance(source, bytes | bytearray) else user_path(source)) as image:
         return over_white(as_shown(image))

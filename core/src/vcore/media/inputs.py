@@ -31,6 +31,7 @@ class Clip:
 
     frames: NDArray[np.uint8] = field(repr=False)
     fps: float
+    sound: Sound | None = None
 
     def __post_init__(self) -> None:
         frames = self.frames
@@ -85,6 +86,8 @@ READERS: dict[str, Callable[[Any], Any]] = {
 def content_digest(value: Image.Image | Clip | Sound | torch.Tensor) -> str:
     """For an input that came from no file."""
     match value:
+        case Clip(frames, rate, Sound() as sound):
+            return hashlib.sha256((content_digest(Clip(frames, rate)) + content_digest(sound)).encode()).hexdigest()
         case Clip(frames, rate) | Sound(frames, rate):
             array = frames
         case torch.Tensor():

@@ -7,10 +7,11 @@ from vcore.sampling.guidance import NEGATIVE, POSITIVE, Branch, Guidance, Step, 
 from vcore.sampling.noise import Noise, draw_by_frame, draw_noise
 from vcore.sampling.sampler import Sampler, Velocity
 from vcore.sampling.schedulers import make_scheduler, scheduler_shift
+from vcore.sampling.source import EncodeVideo, to_pixels
 from vcore.sampling.text import TEXT, EncodeText, Prompts
 
 __all__ = [
-    "NEGATIVE", "POSITIVE", "TEXT", "Branch", "Denoise", "Denoiser", "EncodeText", "Guidance", "Noise", "Prompts",
-    "Sampler", "Step", "StepCache", "Velocity", "draw_by_frame", "draw_noise", "guide", "guided", "latents_field",
-    "make_scheduler", "relative_change", "scheduler_shift", "shift_sigma",
+    "NEGATIVE", "POSITIVE", "TEXT", "Branch", "Denoise", "Denoiser", "EncodeText", "EncodeVideo", "Guidance", "Noise",
+    "Prompts", "Sampler", "Step", "StepCache", "Velocity", "draw_by_frame", "draw_noise", "guide", "guided",
+    "latents_field", "make_scheduler", "relative_change", "scheduler_shift", "shift_sigma", "to_pixels",
 ]  # fmt: skip

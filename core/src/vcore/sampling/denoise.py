@@ -89,20 +89,20 @@ def _step(request: Request, number: int, sigma: float) -> Step:
     return Step(number, request.num_inference_steps, sigma, request.cfg_scale(number, sigma))
 
 
-def all_branches(guidance: Guidance, sigmas: Sequence[Sigmas]) -> list[Branch]:
-    steps = (_step(guidance.request, number, level[VIDEO]) for number, level in enumerate(sigmas[:-1]))
+def all_branches(guidance: Guidance, sigmas: Sequence[Sigmas], first: int = 0) -> list[Branch]:
+    steps = (_step(guidance.request, number, level[VIDEO]) for number, level in enumerate(sigmas[:-1], first))
     return list(dict.fromkeys(branch for step in steps for branch in guidance.branches(step)))
 
 
 class _Sampling:
-    """One run of the stage."""
+    """One run of the stage. Steps keep their numbers in the whole schedule, where `sigmas` start at `first`."""
 
-    def __init__(self, denoiser: Denoiser, sampler: Sampler, sigmas: Sequence[Sigmas], run: Run) -> None:
+    def __init__(self, denoiser: Denoiser, sampler: Sampler, sigmas: Sequence[Sigmas], first: int, run: Run) -> None:
         self._denoiser, self._sampler, self._sigmas, self._run, self._done = denoiser, sampler, sigmas, run, 0
-        self._guidance, self._ranks = run.component("guidance"), run.ranks.branches
+        self._guidance, self._ranks, self._first = run.component("guidance"), run.ranks.branches, first
         self._clean: Callable[[], Tensor] | None = None
         # A branch keeps its place in this list, and so its rank, where its state is.
-        self._branches = all_branches(self._guidance, sigmas)
+        self._branches = all_branches(self._guidance, sigmas, first)
         denoiser.branches, sampler.generator = self._branches[self._ranks.rank :: self._ranks.size], run.generator
 
     def _predictions(self, x: Latents, sigmas: Sigmas, step: Step, branches: Sequence[Branch]) -> list[Latents]:
@@ -121,7 +121,7 @@ class _Sampling:
         return [ByStream(zip(x, parts, strict=True)).map(Tensor.view_as, x) for parts in runs]
 
     def _velocity(self, x: Latents, sigmas: Sigmas, number: int) -> Latents:
-        step = _step(self._run.request, number, sigmas[VIDEO])
+        step = _step(self._run.request, self._first + number, sigmas[VIDEO])
         predictions = self._predictions(x, sigmas, step, branches := list(self._guidance.branches(step)))
         velocity = predictions[0]
         if branches != [POSITIVE]:
@@ -174,9 +174,21 @@ class Denoise(Stage):
     def sigmas(self, sampler: Sampler) -> Sequence[Sigmas]:
         return schedule(sampler, sampler.request, sampler.model)
 
+    def _first_step(self, request: Request) -> int:
+        return 0 if LATENTS in self.needs else request.first_step
+
+    def remaining(self, sampler: Sampler) -> Sequence[Sigmas]:
+        """Those of `sigmas` that `strength` leaves. A stream that has no source still starts from pure noise."""
+        levels = self.sigmas(sampler)[self._first_step(sampler.request) :]
+        if not self._first_step(sampler.request):
+            return levels
+        return [level / {**levels[0], VIDEO: 1} for level in levels]
+
     def run(self, state: State, run: Run) -> None:
         denoiser, sampler = self.denoiser(state, run), run.component("sampler")
-        chunks = denoiser.chunks(self.start(state, denoiser), _Sampling(denoiser, sampler, self.sigmas(sampler), run))
+        start = self.start(state, denoiser)
+        sampling = _Sampling(denoiser, sampler, self.remaining(sampler), self._first_step(run.request), run)
+        chunks = denoiser.chunks(start, sampling)
         if self.overlaps and not self.streams:
             state[LATENTS] = (chunk[VIDEO] for chunk in chunks)
             return

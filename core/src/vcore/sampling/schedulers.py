@@ -70,8 +70,13 @@ class Scheduler(Sampler):
 
     def _at(self, sigmas: list[float], shift: float) -> Any:
         """A scheduler that starts at the first of these noise levels."""
-        scheduler = self.make(len(sigmas) - 1, shift)
-        if self.request.sigmas or sigmas != self.schedule(len(sigmas) - 1, shift):
+        steps = len(sigmas) - 1 + (skipped := self.request.first_step)
+        if not self.request.sigmas and sigmas == self.schedule(steps, shift)[skipped:]:
+            scheduler = self.make(steps, shift)
+            start = _passes_by_step(len(scheduler.timesteps), steps)[skipped][0]
+            scheduler.timesteps, scheduler.sigmas = scheduler.timesteps[start:], scheduler.sigmas[start:]
+        else:
+            scheduler = self.make(len(sigmas) - 1, shift)
             if len(scheduler.timesteps) != len(sigmas) - 1:
                 raise _has_own_levels(scheduler)
             scheduler.timesteps = 1000 * torch.tensor(sigmas[:-1], dtype=torch.float64)

@@ -18,7 +18,7 @@ from vcore.media.sound import Sound, read_sound
 from vcore.parallel.groups import Group
 from vcore.pipeline import Pipeline
 from vcore.request import Request
-from vcore.sampling import StepCache, latents_field
+from vcore.sampling import EncodeVideo, StepCache, latents_field
 from vcore.stage import Stage
 from vcore.testing._common import Settings, distance, doing, require
 from vcore.testing._stage import Watcher, check_bfloat16, check_parts
@@ -55,8 +55,11 @@ def check_model(
         require(found == wanted, f"a request for {wanted} frames, height and width gave {found}. Mend `size_rule`")
         if video.sound:
             _check_sound(video, video.sound)
-        for watch in watcher.watches:
+        for watch in (watch for watch in watcher.watches if watch.stage.applies(request)):
             watch.require_all_used()
+        if any(isinstance(watch.stage, EncodeVideo) for watch in watcher.watches):
+            shapes = pipe.encode(video, fps=video.settings["fps"]).shape, video.latents.shape
+            require(shapes[0] == shapes[1], f"`EncodeVideo` makes latents of {list(shapes[0])}, not {list(shapes[1])}")
         _check_grid(pipe, request)
         # A checkpoint that was trained for one backend is refused under the others.
         free = pipe.model.checkpoint_attention() is None

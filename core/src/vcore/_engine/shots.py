@@ -1,0 +1,64 @@
+"""Makes a long video shot after shot, each going on from the last frame so far."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from vcore._engine.execute import Execution
+from vcore._engine.joining import Join
+from vcore._engine.plan import RequestPlan, describe_output, output_names
+from vcore.media.clips import eight_bits
+from vcore.media.inputs import Clip
+from vcore.request import Request
+from vcore.stage import Frames
+
+
+def _shot(request: Request, number: int, before: Clip | None) -> Request:
+    prompts = request.prompt, *(request.then or ())
+    changes: dict[str, Any] = {"prompt": prompts[number], "seed": (request.seed + number) % 2**64, "then": None}
+    changes |= {"extend": before, "image": Image.fromarray(before.frames[-1])} if before else {}
+    changes |= {"last_image": None} if number < len(prompts) - 1 and hasattr(request, "last_image") else {}
+    return request.model_copy(update=changes)
+
+
+class Shots:
+    """Stands in for an `Execution`. The stages after the join, such as an upscaler, run once, on the whole video."""
+
+    def __init__(
+        self, plan: RequestPlan, plan_of: Callable[[Request], RequestPlan], start: Callable[[RequestPlan], Execution]
+    ) -> None:
+        self.plan, self.ranks, self._plan_of, self._start = plan, plan.ranks, plan_of, start
+        self.timings: dict[str, float] = {}
+        self.outputs: dict[str, Any] = dict.fromkeys(output_names(plan.stages))
+        self.streams: dict[str, Tensor] = {}
+        self.chunks_decoded: list[Tensor] = []
+        self._later = {stage.name for stage in plan.stages[[*map(type, plan.stages)].index(Join) + 1 :]}
+
+    def _run(self, number: int, before: Clip | None, frames: Frames | None, is_last: bool) -> Execution:
+        plan = self._plan_of(shot := _shot(self.plan.request, number, before))
+        stages = [
+            Join(frames) if isinstance(x, Join) else x for x in plan.stages if is_last or x.name not in self._later
+        ]
+        run = self._start(replace(plan, stages=stages, settings={**plan.settings, **describe_output(shot, stages)}))
+        self.streams, self.chunks_decoded = run.streams, run.chunks_decoded
+        return run
+
+    def _count(self, run: Execution) -> None:
+        self.timings |= {name: self.timings.get(name, 0) + seconds for name, seconds in run.timings.items()}
+
+    def frames(self) -> Iterator[Frames]:
+        request, before, frames = self.plan.request, self.plan.request.extend, None
+        for number in range(last := len(request.then or ())):
+            run = self._run(number, before, frames, is_last=False)
+            frames = np.concatenate(list(run.frames()))
+            before = Clip(eight_bits(frames), request.fps, run.outputs.get("sound"))
+            self._count(run)
+        run = self._run(last, before, frames, is_last=True)
+        for chunk in run.frames():
+            self.outputs |= run.outputs
+            yield chunk
+        self._count(run)
