@@ -109,7 +109,7 @@ def test_a_quantiser_keeps_a_files_codes_and_rounds_no_lora_away(tmp_path, weigh
     options = {"device": "cpu", "transformer": file, "quantize": quantize}
     options["quantize_options"] = {"compute": "fp4"} if kind == "nvfp4" else None
     plain, changed = (
-        vcore.load("demo", lora=loras, **options).part("dit").blocks[1].ffn[1]
+        vcore.load("demo", lora=loras, **options).part("dit").blocks[1].ffn.down
         for loras in (None, (tmp_path / "lora.safetensors", 0.002))
     )
     assert torch.equal(plain.weight.view(torch.uint8), comfy_codes(weights, kind))

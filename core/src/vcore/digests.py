@@ -23,11 +23,16 @@ def _stamp(status: os.stat_result) -> str:
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
+def stamp(path: Path) -> str | None:
+    """Changes whenever the file does."""
+    return _stamp(path.stat()) if os.path.isfile(path) else None  # noqa: PTH113 (pathlib's raises for a long name)
+
+
 def _digest(path: Path) -> str:
     status, note = path.stat(), cache_folder() / "digests" / hashlib.sha256(bytes(path)).hexdigest()
     with suppress(OSError, ValueError):
-        stamp, digest = note.read_text("ascii").split("\n")
-        if stamp == _stamp(status):
+        noted, digest = note.read_text("ascii").split("\n")
+        if noted == _stamp(status):
             return digest
     settled = time.time() - status.st_ctime > _LEAST_AGE_SECONDS
     with path.open("rb") as file:

@@ -1,7 +1,8 @@
 """The transform interface: what changes a DiT's blocks as they load, such as merging, quantising or sharding."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from vcore.parts import DiT, Weights
 from vcore.runtime import Runtime
 from vcore.weights import load_weights, tensors_of
 
-__all__ = ["Change", "Transform", "load_transformed"]
+__all__ = ["Adaptable", "Change", "Transform", "load_transformed", "merged"]
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Change:
     """A LoRA adds `scale * up @ down` to the parameter `name` from `row` on, or without `down`, `scale * up`.
 
     The parameter counts as a matrix: its first dimension by all others. A change that `replaces` also subtracts
-    `scale` times the base's rows, so that at a scale of 1 they become `up`.
+    `scale` times the base's rows, so that at a scale of 1 they become `up`. LoKr, LoHa and DoRA are subclasses.
     """
 
     name: str
@@ -29,6 +30,60 @@ class Change:
     down: Tensor | None
     scale: float
     replaces: bool = False
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.row, self.row + len(self.up))
+
+    @property
+    def low_rank(self) -> bool:
+        """Whether it is just `scale * up @ down`."""
+        return type(self) is Change and self.down is not None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        found: list[Tensor] = []
+        self.map(lambda x: found.append(x) or x)  # type: ignore[func-returns-value]
+        return found
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """The same change with each tensor passed through a function, as to another device."""
+        own: dict[str, Any] = {name: function(x) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return replace(
+            self, **own, **{name: x.map(function) for name, x in vars(self).items() if isinstance(x, Change)}
+        )
+
+    def add_to(self, rows: Tensor, base: Tensor) -> None:
+        """Change its float32 rows in place. `base` is what they were before any change."""
+        if self.replaces:
+            rows.sub_(base, alpha=self.scale).add_(self.up.to(rows), alpha=self.scale)
+        elif self.down is None:
+            rows.add_(self.up.to(rows), alpha=self.scale)
+        else:
+            rows.addmm_(self.up.to(rows), self.down.to(rows), alpha=self.scale)
+
+
+def merged(weight: Tensor, changes: Sequence[Change]) -> Tensor:
+    """A changed copy. It is summed in float32, so that a stack of adapters is rounded only once."""
+    base = weight.detach().reshape(len(weight), -1)
+    match changes:
+        case []:
+            return weight
+        case [Change(up=up, down=Tensor() as down, scale=1, low_rank=True)] if (
+            len(up) == len(base) and up.dtype == down.dtype == base.dtype and up.device == base.device
+        ):
+            return torch.addmm(base, up, down).view(weight.shape)  # A matrix product sums in float32 by itself.
+    total = base.to(torch.float32, copy=True)
+    for change in sorted(changes, key=lambda change: not change.replaces):
+        change.add_to(total[change.rows], base[change.rows])
+    return total.to(weight.dtype).view(weight.shape)
+
+
+class Adaptable(nn.Module):
+    """A layer that keeps its weight in a form of its own, such as 8 bits, and applies a request's LoRAs itself."""
+
+    changes: Sequence[Change] = ()
+    """What they do to its weight. The core sets this around each pass, with the tensors on the device."""
 
 
 class Transform(Configurable):

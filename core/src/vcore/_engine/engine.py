@@ -5,7 +5,7 @@ import functools
 import logging
 import random
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from vcore._engine import requests
@@ -14,17 +14,17 @@ from vcore._engine.fast import fast_options
 from vcore._engine.latents import Given, Undecoded
 from vcore._engine.metadata import describe_options
 from vcore._engine.options import LoadOptions
-from vcore._engine.placement import Placement
-from vcore._engine.plan import RequestPlan, describe, describe_decoder, describe_output
+from vcore._engine.placement import MemoryEstimate, Placement
+from vcore._engine.plan import RequestPlan, describe, describe_decoder, describe_output, digest, weights_digest
 from vcore._engine.planner import Planner
 from vcore._engine.replicas import check_agreement
-from vcore._engine.resolve import Components, resolve
+from vcore._engine.resolve import Components, defaults_under, resolve
 from vcore._engine.store import Store
 from vcore._engine.stored import read_stored
 from vcore.checkpoint import Checkpoint
 from vcore.errors import Cancelled, VcoreError, suggest
 from vcore.latents import VIDEO
-from vcore.lora import Lora
+from vcore.lora import Lora, parse_loras
 from vcore.parallel.groups import ALONE, join
 from vcore.parts import Part, Weights
 from vcore.request import Request
@@ -43,12 +43,18 @@ class Engine:
         checkpoint = checkpoint.replacing({folder: file for folder, file in files.items() if file is not None})
         self._planner, self._seeds = Planner(runtime, options.placement, options.max_memory), random.Random()
         self._given = options
+        self._given = options = options.model_copy(update={"lora": self._found(options.lora)})
+        self._reserved = 0, 0
         self._use(*self._resolve(options, checkpoint, runtime))
         layouts = self.components.ranks(False), self.components.ranks(True)
         if world.size > 1:
             # Every rank must make every group, whatever its replica is asked for. A replica's ranks draw alike.
             _ = [ranks.tokens for ranks in layouts]
             self._seeds.seed(layouts[0].everyone.by_first(lambda: secrets.randbits(64)))
+
+    def _found(self, loras: Sequence[Lora]) -> tuple[Lora, ...]:
+        allowed = self._given.allow_unmatched
+        return tuple(dataclasses.replace(x, allow_unmatched=x.allow_unmatched or allowed) for x in loras)
 
     def _resolve(
         self, options: LoadOptions, checkpoint: Checkpoint, runtime: Runtime
@@ -86,7 +92,7 @@ class Engine:
     def set_loras(self, loras: tuple[Lora, ...]) -> None:
         """A LoRA that was trained for another backend or kind of sampling loads the whole model anew."""
         old = new = self.components
-        fast = self.fast
+        fast, loras = self.fast, self._found(loras)
         if read_stored(old.model.checkpoint, loras) != old.stored:
             options = self._given.model_copy(update={"lora": loras})
             new, fast = self._resolve(options, old.model.checkpoint, old.runtime)
@@ -102,7 +108,14 @@ class Engine:
     def request(self, prompt: str | Request, settings: Mapping[str, Any]) -> Request:
         if isinstance(prompt, Request) and settings:
             raise VcoreError(f"a Request already holds every setting, so leave out {', '.join(settings)}")
-        defaults = self.components.defaults
+        defaults, given = (
+            self.components.defaults,
+            prompt.lora if isinstance(prompt, Request) else settings.get("lora"),
+        )
+        if loras := self._found(parse_loras(given)):
+            stored = read_stored(self.components.model.checkpoint, [*self.loras, *loras])
+            defaults, settings = defaults_under(self.components, stored, self._seeds), {**settings, "lora": loras}
+            self.store.adapters.match(loras)
         request = prompt if isinstance(prompt, Request) else defaults.resolve({"prompt": prompt, **settings})
         report(requests.problems(request, self.components), "request")
         if request is not prompt:
@@ -110,7 +123,24 @@ class Engine:
         return request
 
     def describe(self, request: Request) -> dict[str, Any]:
-        return describe(request, self.components, self.loras, self.store.fused)
+        own = [found.lora for found in self.store.adapters.match(request.lora)]
+        return describe(request, self.components, [*self.loras, *own], self.store.fused)
+
+    def digests(self, ignoring: Collection[str]) -> Callable[[Request], str]:
+        weights = functools.cache(lambda own: weights_digest(self.components, [*self.loras, *own]))
+        weights(())
+        return lambda request: digest(self.describe(request), weights(request.lora), ignoring)
+
+    def _with_loras(self, estimate: MemoryEstimate, request: Request) -> MemoryEstimate:
+        """Room for unmerged LoRAs. It never shrinks, or the DiTs might be placed anew for every other request."""
+        changes = self.store.requested(request)
+        factors = sum(x.nbytes for own in changes.values() for change in own for x in change.tensors)
+        # Copies of what lies outside the blocks, and of the first block and the one that runs.
+        dits = [self.store.targets[name] for name, own in changes.items() if own]
+        copies = max((dit.working_elements for dit in dits), default=0) * self.components.runtime.dtype.itemsize
+        factors, copies = self._reserved = max(self._reserved[0], factors), max(self._reserved[1], copies)
+        working = {name: size + factors + (copies if name in changes else 0) for name, size in estimate.working.items()}
+        return dataclasses.replace(estimate, working=working)
 
     def _decoding_starts(self) -> int:
         """The place of the first stage after the last that makes latents."""
@@ -119,7 +149,7 @@ class Engine:
     def _plan(self, request: Request, stages: Sequence[Stage], settings: Mapping[str, Any]) -> RequestPlan:
         store, planner = self.store, self._planner
         ranks = self.components.ranks(request.guided and not store.shards)
-        estimate = planner.estimate(request, self.components, store, stages, ranks.sp_size)
+        estimate = self._with_loras(planner.estimate(request, self.components, store, stages, ranks.sp_size), request)
         placement, room = planner.place(estimate, store)
         if settings:
             planner.check(estimate, placement, room, stages)

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from vcore.checkpoint import Checkpoint
-from vcore.lora._changes import merge
 from vcore.parts import Weights
 from vcore.runtime import Runtime
-from vcore.transform import Change, Transform
+from vcore.transform import Change, Transform, merged
 from vcore.weights import load_weights
 
 
@@ -38,7 +37,7 @@ class OnDemand(Transform):
         pieces = [replace(piece, ours="value") for piece in self._pieces if piece.ours == name]
         dtype = self._dtypes[name]
         load_weights(holder, pieces, self._stored, self._device, lambda _: torch.float32 if changes else dtype)
-        return merge(holder["value"], changes).to(dtype) if changes else holder["value"]
+        return merged(holder["value"], changes).to(dtype)
 
     def finish(self, dit: nn.Module) -> None:
         dit.read = self._read  # type: ignore[assignment]

@@ -71,6 +71,7 @@ class LoadOptions(Options):
     stages: Annotated[list[str | Stage] | Mapping[str, Any], _Several] = []
     validators: bool | dict[str, bool | dict[str, Any]] = True
     lora: Annotated[tuple[Lora, ...], pydantic.PlainValidator(parse_loras)] = ()
+    allow_unmatched: bool = False
     transformer: _File = None
     transformer_2: _File = None
     decoder: Annotated[_File, BeforeValidator(lambda file: None if file == "none" else file)] = None

@@ -72,7 +72,6 @@ def resolve(options: LoadOptions, checkpoint: Checkpoint, runtime: Runtime, seed
         raise VcoreError(f"the Triton kernels cannot run: {obstacle}")
     transforms, validators = _transforms(options, runtime), _validators(options.validators)
     stored, own = read_stored(checkpoint, options.lora), options.model_options or {}
-    samplers = [own.get("sampler"), options.sampler]
     family, model = _model(checkpoint, own, [*(layer.get("sampler") for layer in stored.layers), options.sampler])
     preset = Defaults.choose_preset(model, options.preset)[0]
     attention, backend = _backend(options, model, preset, stored)
@@ -82,7 +81,7 @@ def resolve(options: LoadOptions, checkpoint: Checkpoint, runtime: Runtime, seed
     for stage in (*decoder, *added.values()):
         stages = stage.place(stages)
     check_wiring(stages)
-    defaults = Defaults(model, _request_type(model, stages), stored.layers, options.preset, samplers, seeds)
+    defaults = _defaults(options, model, _request_type(model, stages), stored, seeds)
     if problems := [problem for stage in decoder for problem in stage.check(defaults.typical(), model)]:
         raise CheckFailed(problems)
     cache = _cache(options, model, preset, stored)
@@ -101,6 +100,28 @@ def resolve(options: LoadOptions, checkpoint: Checkpoint, runtime: Runtime, seed
         added,
         validators,
     )
+
+
+def _defaults(
+    options: LoadOptions, model: Model, kind: type[Request], stored: Stored, seeds: random.Random
+) -> Defaults:
+    samplers = [(options.model_options or {}).get("sampler"), options.sampler]
+    return Defaults(model, kind, stored.layers, options.preset, samplers, seeds)
+
+
+def defaults_under(components: Components, stored: Stored, seeds: random.Random) -> Defaults:
+    """For a request whose own LoRAs say what they were trained for. They cannot change the backend."""
+    options, model, old = components.options, components.model, components.stored
+    if stored == old:
+        return components.defaults
+    if (stored.attention, stored.attention_options) != (old.attention, old.attention_options):
+        name, backend = _backend(options, model, components.defaults.preset, stored)
+        if (name, backend.options) != (components.attention, components.backend.options):
+            raise VcoreError(
+                f"the LoRA was trained for the attention {name} with its own options, which one request cannot "
+                "change. Load it with the model, or choose the attention when loading"
+            )
+    return _defaults(options, model, components.defaults.request_type, stored, seeds)
 
 
 def _named(kind: str, choices: Sequence[Any] | Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -1,7 +1,7 @@
 """A pipeline's parts over their life: built on the meta device, checked, loaded when wanted, and dropped for room.
 
-The checkpoint's files are the only copy of the base weights. A part that takes turns on the device, or whose LoRAs
-change, is read from them again, so nothing is ever computed backwards.
+The checkpoint's files are the only copy of the base weights. A part that takes turns on the device, or whose merged
+LoRAs change, is read from them again, so nothing is ever computed backwards.
 """
 
 import functools
@@ -9,7 +9,7 @@ import gc
 import itertools
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,20 +18,23 @@ import torch
 from torch import nn
 
 from vcore._engine import loading, memory
+from vcore._engine.adapters import Adapters, Changes, changes_of
 from vcore._engine.offloading import Offloaded
 from vcore._engine.on_demand import OnDemand
+from vcore._engine.overlay import Overlay
 from vcore._engine.placement import Footprint, Placement
 from vcore._engine.resolve import Components
 from vcore.errors import VcoreError
 from vcore.layers import fuse
 from vcore.lora import Lora
 from vcore.lora._changes import Merge, Target
-from vcore.lora._matching import match
+from vcore.lora._matching import Match, match
 from vcore.parallel.dims import ParallelDims
 from vcore.parallel.sharding import Shard
 from vcore.parts import Part, Weights
+from vcore.request import Request
 from vcore.stage import check_wiring
-from vcore.transform import Change, Transform, load_transformed
+from vcore.transform import Transform, load_transformed
 
 log = logging.getLogger("vcore")
 
@@ -44,6 +47,8 @@ class Loaded:
     offloaded: Offloaded | None = None
     holders: int = 0
     lent: bool = False
+    overlay: Overlay | None = None
+    applied: ExitStack | None = None
 
     @property
     def streamed(self) -> int:
@@ -71,7 +76,11 @@ class Store:
         self.fused = loading.wants_fusing(components.options.kernels, self._fresh, self._runtime)
         self.shards = 0
         self.targets = {name: Target.of(part) for name, part in loading.dits(self._fresh).items()}
-        self.changes: Mapping[str, Sequence[Change]] = {}
+        self.changes: Changes = {}
+        fixed = {name for part in loading.dits(self._fresh).values() for name in part.left_in_files()}
+        self.adapters = Adapters(self.targets, fixed)
+        self._unmerged: Sequence[Match] = ()
+        self._adapting: Changes = {}
         # Quantised files are widened once if all weights then take half of the device, and else for each product.
         self._has_room, self._rewritten = True, set[str]()
         wide = sum(part.total for part in self._measure(self._fresh).values())
@@ -159,7 +168,10 @@ class Store:
     @property
     def held(self) -> int:
         """The bytes of weights that are on the device now."""
-        return sum(self.footprints[n].on_device(x.streamed) for n, x in self._loaded.items() if n in self.footprints)
+        parts = {name: loaded for name, loaded in self._loaded.items() if name in self.footprints}
+        return sum(
+            self.footprints[n].on_device(x.streamed) + (x.overlay.nbytes if x.overlay else 0) for n, x in parts.items()
+        )
 
     def check(self, names: Collection[str], kind: type = Part) -> None:
         """Fetch the files of parts that have not started, and refuse any that are damaged or do not fit."""
@@ -184,6 +196,35 @@ class Store:
     def working(self, doing: str) -> Iterator[None]:
         with self._runtime.current(), memory.limited(self._runtime.device, self.limit), memory.explain_memory(doing):
             yield
+
+    def requested(self, request: Request) -> Changes:
+        """What a request's LoRAs do to each DiT, after those of the pipeline's that are not merged."""
+        return changes_of([*self._unmerged, *self.adapters.match(request.lora)], self.targets)
+
+    def _adapt(self, changes: Changes) -> None:
+        self._adapting = changes
+        for name, loaded in self._loaded.items():
+            if loaded.applied:
+                loaded.applied.close()
+            loaded.applied = None
+            if name not in changes:
+                continue
+            if loaded.overlay and list(map(id, loaded.overlay.source)) != list(map(id, changes[name])):
+                loaded.overlay = None
+            if changes[name]:
+                shapes = self.targets[name].parameters
+                loaded.overlay = loaded.overlay or Overlay(loaded.value, changes[name], shapes, self._runtime)
+                loaded.applied = loaded.overlay.apply()
+
+    @contextmanager
+    def adapted(self, changes: Changes, names: Collection[str]) -> Iterator[None]:
+        """Meanwhile the DiTs among `names` have these changes, also if they have yet to load."""
+        before = self._adapting
+        try:
+            self._adapt({name: own for name, own in changes.items() if name in names})
+            yield
+        finally:
+            self._adapt(before)
 
     def start(self, names: Collection[str], placement: Placement, report: Callable[[int, int], None]) -> None:
         """Compile the kernels of checked parts, and meanwhile load those that stay on the device."""
@@ -238,9 +279,14 @@ class Store:
             fuse(part.module, self.fused)
         self._loaded[name] = Loaded(value, offloaded)
         self._offloaded |= {name: offloaded} if offloaded else {}
+        if self._adapting.get(name):
+            self._adapt(self._adapting)
 
     def _drop(self, name: str) -> None:
         loaded = self._loaded.pop(name)
+        if loaded.applied:
+            loaded.applied.close()
+        loaded.overlay = loaded.applied = None
         if loaded.offloaded:
             loaded.offloaded.stream.rest()
         if self.shards and name in self.targets:
@@ -288,11 +334,8 @@ class Store:
 
     def set_loras(self, loras: Sequence[Lora]) -> tuple[Lora, ...]:
         """Nothing changes unless all of them fit. They come back with the expert that each turned out to be for."""
-        changes: dict[str, list[Change]] = {name: [] for name in self.targets}
-        matches = [match(lora, list(self.targets.values())) for lora in loras]
-        for matched in matches:
-            for name, found in zip(self.targets, matched.changes, strict=True):
-                changes[name] += [change for change in found if change.scale]
+        matches = [match(x, list(self.targets.values())) if x.merge else self.adapters.match([x])[0] for x in loras]
+        changes = changes_of([found for found in matches if found.lora.merge], self.targets)
         affected = [name for name in changes if changes[name] or self.changes.get(name)]
         for name in affected:
             _verify(self._stamps.get(name, {}))
@@ -303,6 +346,7 @@ class Store:
         # Whole tensors may give a DiT the backend's weights or take them away, so it is built and checked anew.
         rebuilt = [n for n in affected if any(change.replaces for change in (*changes[n], *self.changes.get(n, ())))]
         self.changes = changes if affected else self.changes
+        self._unmerged = [found for found in matches if not found.lora.merge]
         self._fresh = {name: part for name, part in self._fresh.items() if name not in rebuilt}
         self._started.difference_update(rebuilt)
         self.footprints |= self._measure(self._unloaded([n for n in affected if n in (*rebuilt, *self._rewritten)]))

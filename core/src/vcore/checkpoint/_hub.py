@@ -70,3 +70,12 @@ def fetch(repo: str, patterns: Sequence[str], revision: str | None = None) -> Pa
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         where = "cannot fetch" if revision else "there is no such folder, and the model hub did not supply"
         raise VcoreError(f"{where} {repo!r}: {reason}") from error
+
+
+def files(repo: str, revision: str | None) -> tuple[str, list[str]]:
+    """A revision's commit and the names of its files. Without the hub, those that are cached."""
+    snapshot = fetch(repo, [".gitattributes"], revision)
+    try:
+        return snapshot.name, huggingface_hub.list_repo_files(repo, revision=snapshot.name)
+    except Exception:  # The hub client passes on the errors of whichever HTTP library it uses.
+        return snapshot.name, sorted(x.relative_to(snapshot).as_posix() for x in snapshot.rglob("*") if x.is_file())

@@ -12,6 +12,7 @@ import typer
 from vcore.cli.spelling import setting_name
 from vcore.errors import VcoreError
 from vcore.files import beside, parse_json, read_text, unique_keys, user_path
+from vcore.media.comment import SUFFIXES as _VIDEOS
 from vcore.overrides import Key, leaves, override
 
 VERSION = 1
@@ -29,7 +30,6 @@ _DISPLACES = {
     "cache": ("teacache",),
 }
 _FILES = ("prompts", "transformer", "transformer_2", "decoder", "preview_decoder")
-_VIDEOS = (".mp4", ".gif", ".png")
 
 
 class FromConfig(str):

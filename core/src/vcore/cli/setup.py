@@ -2,15 +2,12 @@
 
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from vcore.cli.config import FromConfig
 from vcore.cli.prompts import Row, read_prompts
 from vcore.errors import VcoreError, listing, suggest
 from vcore.files import user_path
-from vcore.lora import parse_loras
-from vcore.options import Options
 from vcore.pipeline import LoadOptions, Pipeline
 from vcore.request import Request
 
@@ -18,10 +15,6 @@ log = logging.getLogger("vcore")
 
 # A command decides how its ranks are used.
 _LOAD_OPTIONS = LoadOptions.model_fields.keys() - {"num_gpus", "sp_size", "dp_size"}
-
-
-class _LoraFlags(Options):
-    allow_unmatched: bool = False
 
 
 def among(values: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
@@ -38,22 +31,19 @@ def make_pipeline(
     values: Mapping[str, Any], own: Collection[str] = (), **fixed: Any
 ) -> tuple[Pipeline, dict[str, Any]]:
     """The pipeline, and the settings for its requests. `own` names the values that the command takes itself."""
-    loras = parse_loras(values.get("lora"))
-    if _LoraFlags.parse(among(values, _LoraFlags.model_fields), "settings").allow_unmatched:
-        if not loras:
-            raise VcoreError("--allow-unmatched goes with --lora")
-        loras = tuple(replace(lora, allow_unmatched=True) for lora in loras)
-    pipe = Pipeline(**{**among(values, _LOAD_OPTIONS), "lora": loras, **fixed})
+    pipe = Pipeline(**{**among(values, _LOAD_OPTIONS), **fixed})
+    if (options := pipe._engine.components.options).allow_unmatched and values.get("prompt") and not options.lora:
+        raise VcoreError("--allow-unmatched goes with --lora")
     kind = pipe.request_type
-    known = {*kind.model_fields, *_LOAD_OPTIONS, *_LoraFlags.model_fields, *own}
+    known = {*kind.model_fields, *_LOAD_OPTIONS, *own}
     if unknown := sorted(values.keys() - known):
         raise VcoreError(f"unknown option {unknown[0]!r}. {suggest(unknown[0], known)}")
-    settings = among(values, kind.model_fields)
+    settings = among(values, kind.model_fields.keys() - {"lora"})
     return pipe, {name: _located(value) if name in kind.inputs() else value for name, value in settings.items()}
 
 
-def prompt_rows(file: str, pipe: Pipeline, settings: Mapping[str, Any]) -> list[Row]:
-    rows = read_prompts(user_path(file), pipe.request_type)
+def prompt_rows(file: str, pipe: Pipeline, settings: Mapping[str, Any], own: Collection[str] = ()) -> list[Row]:
+    rows = read_prompts(user_path(file), pipe.request_type, own)
     if both := settings.keys() & {name for row in rows for name in row.settings}:
         log.warning(f"rows of {file} have their own {listing(sorted(both))}, which outranks the command's")
     return rows

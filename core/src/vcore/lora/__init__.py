@@ -8,9 +8,10 @@ from typing import Any
 
 import pydantic
 
+from vcore.digests import file_digest
 from vcore.errors import VcoreError, suggest
 from vcore.files import user_path
-from vcore.lora._files import locate, read_record
+from vcore.lora._files import locate, pinned, read_record
 
 __all__ = ["Lora", "trained_for"]
 
@@ -19,23 +20,33 @@ _SUFFIXES = re.compile(r"(?P<file>.+?)(:(?P<strength>[^:@/\\]*))?(@(?P<expert>[0
 
 @dataclass(frozen=True)
 class Lora:
-    """A safetensors file or a PEFT folder, and how to apply it.
+    """A safetensors file, a PEFT folder or a hub's `owner/name[@REVISION][/FILE]`, and how to apply it.
 
     `expert` counts a model's DiTs from 1, in the order in which they denoise; None means the one that the file is
     for, or all if it does not say. With `allow_unmatched`, keys that fit nothing in the model are skipped with a
-    warning.
+    warning. Without `merge` it is applied as a request's are: beside the weights, which stay as they are.
     """
 
     file: str | os.PathLike[str]
     strength: float = 1.0
     expert: int | None = None
     allow_unmatched: bool = False
+    merge: bool = True
 
 
 def trained_for(lora: Lora) -> dict[str, Any]:
     """The settings, as in a `vcore.json`, that a LoRA which vcore trained needs. Other LoRAs have none."""
     record = read_record(locate(lora.file))
     return record.settings if record else {}
+
+
+def describe_lora(lora: Lora) -> dict[str, Any]:
+    """For a video's metadata: a file by its name and digest, and a hub's by its commit."""
+    file = pinned(lora.file) or {"name": user_path(lora.file).absolute().name, "sha256": file_digest(locate(lora.file))}
+    others = {
+        name: x for name in ("expert", "allow_unmatched", "merge") if (x := getattr(lora, name)) != getattr(Lora, name)
+    }
+    return {"file": file, "strength": lora.strength, **others}
 
 
 def split_suffixes(text: str) -> dict[str, str]:
@@ -73,6 +84,7 @@ def _one(given: Any) -> Lora:
         field("strength", pydantic.FiniteFloat, "a number, as in FILE:0.8"),
         field("expert", pydantic.PositiveInt | None, "1 or more"),
         field("allow_unmatched", bool, "true or false"),
+        field("merge", bool, "true or false"),
     )
 
 

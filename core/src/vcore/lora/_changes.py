@@ -1,5 +1,6 @@
 """What a LoRA does to a DiT, in the DiT's own names, whichever dialect it came in."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -10,7 +11,7 @@ from vcore.errors import VcoreError
 from vcore.namemap import NameMap, Piece
 from vcore.parts import Weights
 from vcore.runtime import Runtime
-from vcore.transform import Change, Transform
+from vcore.transform import Change, Transform, merged
 
 
 @dataclass(frozen=True)
@@ -21,33 +22,33 @@ class Target:
     parameters: Mapping[str, Tensor]
     namings: Mapping[str, NameMap]
     refused: Mapping[str, str] = field(default_factory=dict)
+    working_elements: int = 0
+    """How many of its numbers unmerged LoRAs copy at one time."""
 
     @classmethod
     def of(cls, part: Weights) -> Self:
         namings = {"diffusers": part.names, **part.other_names}
-        return cls(part.folder, dict(part.module.named_parameters()), namings, part.refused_loras)
+        parameters = dict(part.module.named_parameters())
+        later = [sum(x.numel() for x in block.parameters()) for block in list(part.named_blocks().values())[1:]]
+        kept = sum(x.numel() for x in parameters.values()) - sum(x.numel() for x in part.left_in_files().values())
+        return cls(part.folder, parameters, namings, part.refused_loras, kept - sum(later) + max(later, default=0))
 
     def tensors(self, naming: str) -> dict[str, list[Piece]]:
         """The pieces of each stored tensor."""
         return self.namings[naming].by_stored(self.parameters)
 
+    @functools.cached_property
+    def table(self) -> Mapping[str, Sequence[Piece]]:
+        """The same for all namings. Some dialects write dots as underscores, which no rule can undo, so all do here."""
+        tensors = (item for naming in reversed(list(self.namings)) for item in self.tensors(naming).items())
+        return {name.replace(".", "_"): pieces for name, pieces in tensors}
 
-def merge(parameter: Tensor, changes: Sequence[Change]) -> Tensor:
-    """The changed parameter, in float32, so that a stack of adapters is rounded only once."""
-    merged = parameter.detach().float()
-    matrix = merged.view(len(merged), -1)
-    if replacing := [change for change in changes if change.replaces]:
-        share = matrix.new_ones(len(matrix), 1)
-        for change in replacing:
-            share[change.row : change.row + len(change.up)] -= change.scale
-        matrix.mul_(share)
+
+def by_name(changes: Iterable[Change]) -> dict[str, list[Change]]:
+    groups: dict[str, list[Change]] = {}
     for change in changes:
-        rows, up = matrix[change.row : change.row + len(change.up)], change.up.to(merged.device).float()
-        if change.down is None:
-            rows.add_(up, alpha=change.scale)
-        else:
-            rows.addmm_(up, change.down.to(merged.device).float(), alpha=change.scale)
-    return merged
+        groups.setdefault(change.name, []).append(change)
+    return groups
 
 
 class Merge(Transform):
@@ -58,16 +59,14 @@ class Merge(Transform):
     def __init__(self, changes: Sequence[Change], part: Weights, runtime: Runtime) -> None:
         super().__init__()
         self._part, self._runtime, self._blocks = part, runtime, tuple(f"{name}." for name in part.named_blocks())
-        self.in_float32: dict[str, list[Change]] = {}
-        for change in changes:
-            self.in_float32.setdefault(change.name, []).append(change)
+        self.in_float32: dict[str, list[Change]] = by_name(changes)
         if lacking := self.in_float32.keys() - dict(part.module.named_parameters()).keys():
             raise VcoreError(f"a LoRA changes {min(lacking)}, which this checkpoint lacks")
 
     def _merge(self, parameters: Iterable[tuple[str, Tensor]]) -> None:
         for name, parameter in parameters:
             if changes := self.in_float32.get(name):
-                parameter.data = merge(parameter, changes).to(self._part.dtype_of(name, self._runtime))
+                parameter.data = merged(parameter, changes).to(self._part.dtype_of(name, self._runtime))
 
     def apply(self, block: nn.Module, name: str) -> None:
         self._merge(block.named_parameters(name))

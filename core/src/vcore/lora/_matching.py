@@ -48,12 +48,6 @@ class Match:
     changes: list[list[Change]]
 
 
-def _table(target: Target) -> Table:
-    """Some dialects write dots as underscores, which no rule can undo, so all names are compared in that form."""
-    tensors = (item for naming in reversed(list(target.namings)) for item in target.tensors(naming).items())
-    return {name.replace(".", "_"): pieces for name, pieces in tensors}
-
-
 def _matrices(layer: Layer, role: str, shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None] | None:
     """`Change.up` and `down` for a whole stored tensor, or None if they do not fit it."""
     up, rows, columns = layer.tensors[role], shape[0], math.prod(shape[1:])
@@ -127,14 +121,13 @@ def match(lora: Lora, targets: Sequence[Target]) -> Match:
     expert = lora.expert or (None if routed else _own_expert(path, len(targets)))
     unmatched = dict.fromkeys(unknown, "")
     changes: list[list[Change]] = [[] for _ in targets]
-    tables = [_table(target) for target in targets]
     for layer in layers:
         if layer.folder not in numbers:
             unmatched |= dict.fromkeys(layer.keys.values(), "")
             continue
-        for number, table in enumerate(tables, 1):
+        for number, target in enumerate(targets, 1):
             if expert in (None, number) and (not routed or numbers[layer.folder] == number):
-                changes[number - 1] += _changes(layer, table, lora.strength, unmatched)
+                changes[number - 1] += _changes(layer, target.table, lora.strength, unmatched)
 
     listed = listing((key + why for key, why in sorted(unmatched.items(), key=lambda item: not item[1])), 12)
     if not any(changes):

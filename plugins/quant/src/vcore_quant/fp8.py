@@ -25,6 +25,9 @@ class Linear(LowBitLinear):
         self.weight = frozen(joined([piece.codes for piece in pieces]))
         self.scale = frozen(torch.cat([piece.scale for piece in pieces]).view(1, -1))
 
+    def values(self) -> Tensor:
+        return self.weight.float().mul_(self.scale.T)
+
     def _input(self, x: Tensor, activate: bool) -> Quantised:
         if not self.on_kernel:
             return quantise((gelu(x) if activate else x).reshape(-1, self.in_features), E4M3)

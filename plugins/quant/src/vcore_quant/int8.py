@@ -34,6 +34,9 @@ class Linear(LowBitLinear):
         self.weight = frozen(reverse_groups(torch.cat([piece.codes for piece in pieces]), self.group))
         self.scale = frozen(torch.cat([piece.scale for piece in pieces]).view(1, -1))
 
+    def values(self) -> Tensor:
+        return Scaled(reverse_groups(self.weight, self.group), self.scale.T, self.group).values()
+
     def product(self, x: Tensor, activate: bool) -> Tensor:
         if self.on_kernel:
             from vcore_quant import int8_kernel, kernel

@@ -69,6 +69,9 @@ class Linear(LowBitLinear):
         weight = FP4.of(pieces[0]) if len(pieces) == 1 else FP4.quantise(torch.cat([x.values() for x in pieces]))
         self.weight, self.scales, self.scale = map(frozen, _operand(weight))
 
+    def values(self) -> Tensor:
+        return _values((self.weight, self.scales, self.scale))
+
     def product(self, x: Tensor, activate: bool) -> Tensor:
         x, weight = x.reshape(-1, self.in_features), (self.weight, self.scales, self.scale)
         if self.on_kernel:

@@ -1,6 +1,7 @@
 """What the quantisers share: which layers they convert, and all of a low-bit layer but its product."""
 
 from abc import abstractmethod
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from vcore.errors import VcoreError
 from vcore.layers import FeedForward, Fusable
 from vcore.options import Options
-from vcore.transform import Transform
+from vcore.transform import Adaptable, Transform, merged
 from vcore_quant.packed import Packed
 from vcore_quant.widened import Widened, WidenedInEncoder, adapters_of, check_input, pieces_of
 
@@ -28,7 +29,7 @@ def gelu(x: Tensor) -> Tensor:
     return F.gelu(x.float(), approximate="tanh")
 
 
-class LowBitLinear(Fusable):
+class LowBitLinear(Fusable, Adaptable):
     """Quantises its input too. With `after_gelu` it first applies a tanh GELU, in the same pass."""
 
     def __init__(self, layer: Source, after_gelu: bool = False) -> None:
@@ -40,14 +41,24 @@ class LowBitLinear(Fusable):
         """[..., in_features] to [rows, out_features], with the bias."""
         raise NotImplementedError
 
+    def values(self) -> Tensor:
+        """The weight, in float32."""
+        raise NotImplementedError
+
     def forward(self, x: Tensor) -> Tensor:
         check_input(x)
-        if self.after_gelu and self.adapters:
+        changes = [*(adapter.change for adapter in adapters_of(self)), *self.changes]
+        if self.after_gelu and changes:
             x = F.gelu(x, approximate="tanh")
-        out = self.product(x, self.after_gelu and not self.adapters).to(x.dtype)
-        for adapter in adapters_of(self):
-            low = F.linear(x.reshape(-1, self.in_features), adapter.down.to(x.dtype))
-            out[:, adapter.rows].addmm_(low, adapter.up.to(x.dtype).T, alpha=adapter.scale)
+        if not all(change.low_rank for change in changes):
+            # Such a change costs a whole wide product anyway, which may as well be the only one.
+            bias = None if self.bias is None else self.bias.to(x.dtype)
+            return F.linear(x, merged(self.values(), changes).to(x.dtype), bias)
+        out = self.product(x, self.after_gelu and not changes).to(x.dtype)
+        for change in changes:
+            assert change.down is not None
+            low = F.linear(x.reshape(-1, self.in_features), change.down.to(x.dtype))
+            out[:, change.rows].addmm_(low, change.up.to(x.dtype).T, alpha=change.scale)
         return out.view(*x.shape[:-1], self.out_features)
 
 
@@ -94,8 +105,8 @@ class Quantiser(Transform):
         for place, module in list(block.named_modules()):
             up, down = f"{place}.up", f"{place}.down"
             if linear and isinstance(module, FeedForward) and up in layers and down in layers:
-                pair = linear(layers.pop(up)), linear(layers.pop(down), after_gelu=True)
-                block.set_submodule(place, nn.Sequential(*pair))
+                pair = OrderedDict[str, nn.Module](up=linear(layers.pop(up)), down=linear(layers.pop(down), True))
+                block.set_submodule(place, nn.Sequential(pair))
         for place, layer in layers.items():
             block.set_submodule(place, linear(layer) if linear else self.widened(layer))
 

@@ -76,9 +76,9 @@ class KeepPacked(Transform):
         if not all(piece.stored in self._stored and self._stored[piece.stored].dtype in NUMBERS for piece in pieces):
             return False
         packings = [packing for piece in pieces if (packing := self._stored[piece.stored].packing)]
-        # A change of full rank is as large as the widened weight, so nothing would be saved.
-        low_rank = all(change.down is not None for change in self._changes.get(name, ()))
-        return bool(packings) and all(isinstance(packing, PackedRows) for packing in packings) and low_rank
+        # A dense change is as large as the widened weight, so nothing would be saved.
+        factored = all(len(change.tensors) > 1 for change in self._changes.get(name, ()))
+        return bool(packings) and all(isinstance(packing, PackedRows) for packing in packings) and factored
 
     def _bytes(self, piece: Piece) -> int:
         tensor = self._stored[piece.stored]
@@ -90,9 +90,9 @@ class KeepPacked(Transform):
         sizes = {}
         for place, _, name in self._linears(block):
             if name in self.reads:
-                factors = [x for change in self._changes.get(name, ()) for x in (change.up, change.down)]
+                factors = [x for change in self._changes.get(name, ()) for x in change.tensors]
                 sizes[f"{place}.weight"] = sum(map(self._bytes, self._pieces[name]))
-                sizes[f"{place}.adapters"] = sum(x.nbytes for x in factors if x is not None)
+                sizes[f"{place}.adapters"] = sum(x.nbytes for x in factors)
         return sizes
 
     def _read(self, piece: Piece) -> Packed:

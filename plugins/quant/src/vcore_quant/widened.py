@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vcore.errors import VcoreError
-from vcore.transform import Change
+from vcore.transform import Adaptable, Change, merged
 from vcore_quant.packed import Packed, Plain, frozen
 
 
@@ -21,12 +21,11 @@ class Adapter(nn.Module):
 
     def __init__(self, change: Change, device: torch.device) -> None:
         super().__init__()
-        assert change.down is not None
-        self.rows, self.scale = slice(change.row, change.row + len(change.up)), change.scale
-        self.up, self.down = (frozen(x.to(device, copy=True)) for x in (change.up, change.down))
+        self.change = change.map(lambda x: frozen(x.to(device, copy=True)))
+        self.factors = nn.ParameterList(self.change.tensors)
 
 
-class Widened(nn.Module):
+class Widened(Adaptable):
     """It stands for `layer`. A fused layer has a piece for each stored tensor, with its own format and scales."""
 
     def __init__(
@@ -45,9 +44,7 @@ class Widened(nn.Module):
         weight = torch.empty(shape, dtype=exact, device=pieces[0].device)
         for piece, rows in zip(pieces, weight.split([piece.rows for piece in pieces]), strict=True):
             piece.widen_into(rows)
-        for adapter in adapters_of(self):
-            weight[adapter.rows].addmm_(adapter.up.float(), adapter.down.float(), alpha=adapter.scale)
-        return weight.to(dtype)
+        return merged(merged(weight, [adapter.change for adapter in adapters_of(self)]).to(dtype), self.changes)
 
     @property
     def weight(self) -> Tensor | None:
