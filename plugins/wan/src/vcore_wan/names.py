@@ -4,11 +4,13 @@ from vcore.namemap import NameMap, Rule
 
 
 def _block(ours: str, *stored: str) -> Rule:
-    return Rule(f"blocks.{{i}}.{ours}", tuple(f"blocks.{{i}}.{name}" for name in stored))
+    """For `blocks`, and for VACE's `vace_blocks`."""
+    return Rule(f"{{blocks}}.{{i}}.{ours}", tuple(f"{{blocks}}.{{i}}.{name}" for name in stored))
 
 
 _DIFFUSERS = (
     Rule("patch", "patch_embedding"),
+    Rule("vace_patch", "vace_patch_embedding"),
     Rule("time_in", "condition_embedder.time_embedder.linear_1"),
     Rule("time_out", "condition_embedder.time_embedder.linear_2"),
     Rule("time_modulation", "condition_embedder.time_proj"),
@@ -18,13 +20,14 @@ _DIFFUSERS = (
     Rule("image.up", "condition_embedder.image_embedder.ff.net.0.proj"),
     Rule("image.down", "condition_embedder.image_embedder.ff.net.2"),
     Rule("image.norm_out", "condition_embedder.image_embedder.norm2"),
+    Rule("image.positions", "condition_embedder.image_embedder.pos_embed"),
     _block("modulation", "scale_shift_table"),
     _block("qkv", "attn1.to_q", "attn1.to_k", "attn1.to_v"),
     _block("q_norm", "attn1.norm_q"),
     _block("k_norm", "attn1.norm_k"),
     _block("out", "attn1.to_out.0"),
     # An attention backend's weights are stored directly under their block.
-    Rule("blocks.{i}.attend.weights", "blocks.{i}"),
+    Rule("{blocks}.{i}.attend.weights", "{blocks}.{i}"),
     _block("cross_norm", "norm2"),
     _block("cross_q", "attn2.to_q"),
     _block("cross_q_norm", "attn2.norm_q"),
@@ -43,6 +46,7 @@ DIT = NameMap(*_DIFFUSERS, unused=["blocks.*.attn2.norm_added_q.weight"])
 
 ORIGINAL = NameMap(
     Rule("patch", "patch_embedding"),
+    Rule("vace_patch", "vace_patch_embedding"),
     Rule("time_in", "time_embedding.0"),
     Rule("time_out", "time_embedding.2"),
     Rule("time_modulation", "time_projection.1"),
@@ -52,11 +56,14 @@ ORIGINAL = NameMap(
     Rule("image.up", "img_emb.proj.1"),
     Rule("image.down", "img_emb.proj.3"),
     Rule("image.norm_out", "img_emb.proj.4"),
+    Rule("image.positions", "img_emb.emb_pos"),
+    Rule("vace_blocks.{i}.proj_in", "vace_blocks.{i}.before_proj"),
+    Rule("vace_blocks.{i}.proj_out", "vace_blocks.{i}.after_proj"),
     _block("qkv", "self_attn.q", "self_attn.k", "self_attn.v"),
     _block("q_norm", "self_attn.norm_q"),
     _block("k_norm", "self_attn.norm_k"),
     _block("out", "self_attn.o"),
-    Rule("blocks.{i}.attend.weights", "blocks.{i}"),
+    Rule("{blocks}.{i}.attend.weights", "{blocks}.{i}"),
     _block("cross_norm", "norm3"),
     _block("cross_q", "cross_attn.q"),
     _block("cross_q_norm", "cross_attn.norm_q"),

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
+from PIL import Image
 from pydantic import PositiveInt
 
 from vcore.checkpoint import Checkpoint
@@ -12,11 +13,14 @@ from vcore.configs import Config
 from vcore.errors import VcoreError
 from vcore.few_steps import FewStepRequest
 from vcore.flow import VAEOptions
+from vcore.request import Media
 from vcore_wan.causal.attention import CausalOptions
 
 SAMPLERS = {
     "WanPipeline": "scheduler",
     "WanImageToVideoPipeline": "scheduler",
+    "WanVideoToVideoPipeline": "scheduler",
+    "WanVACEPipeline": "scheduler",
     "WanModularPipeline": "scheduler",
     "WanImage2VideoModularPipeline": "scheduler",
     "Wan22ModularPipeline": "scheduler",
@@ -26,7 +30,7 @@ SAMPLERS = {
 }
 EXPERTS = {"dit": "transformer", "dit_2": "transformer_2"}
 # Between the two experts, by task. Source: `wan/configs/` of Wan-Video/Wan2.2.
-_BOUNDARIES = {"t2v": 0.875, "i2v": 0.9}
+_BOUNDARIES = {"t2v": 0.875, "i2v": 0.9, "vace": 0.875}
 
 
 class WanOptions(VAEOptions):
@@ -45,6 +49,7 @@ class WanRequest(FewStepRequest):
     guidance_scale_2: float | None = pydantic.Field(None, ge=0)
     boundary_ratio: float | None = pydantic.Field(None, ge=0, le=1)
     switch_step: int | None = pydantic.Field(None, ge=0)
+    last_image: Annotated[Image.Image | None, Media("image")] = None
 
     @property
     def guided(self) -> bool:
@@ -62,8 +67,17 @@ class WanRequest(FewStepRequest):
 class IndexConfig(Config):
     pipeline: str = pydantic.Field(alias="_class_name")
     boundary_ratio: float | None = pydantic.Field(None, ge=0, le=1)
+    transformer: tuple[object, ...] | None = None
     transformer_2: tuple[object, ...] | None = None
     expand_timesteps: bool = False
+
+    def folders(self, checkpoint: Checkpoint) -> list[str]:
+        """Those of its DiTs. diffusers lists an expert that was left out as nulls, and the other then runs alone."""
+        first = self.transformer is None or any(self.transformer)
+        second = self.boundary_ratio is not None if self.transformer_2 is None else any(self.transformer_2)
+        if not (folders := ["transformer"] * first + ["transformer_2"] * second):
+            raise VcoreError(f"the index of {checkpoint.name} lists no transformer")
+        return folders
 
 
 class DiTConfig(Config):
@@ -83,6 +97,8 @@ class DiTConfig(Config):
     eps: float = 1e-6
     image_dim: PositiveInt | None = None
     pos_embed_seq_len: PositiveInt | None = None
+    vace_layers: tuple[int, ...] = ()
+    vace_in_channels: PositiveInt = 96
     num_frames_per_block: PositiveInt = 3
     local_attn_size: int = -1
     sink_size: int = pydantic.Field(0, ge=0)
@@ -141,8 +157,7 @@ class Spec:
     @classmethod
     def read(cls, checkpoint: Checkpoint, options: WanOptions) -> Self:
         index, vae = IndexConfig.read(checkpoint, checkpoint.index_file), VAEConfig.read(checkpoint, "vae/config.json")
-        two = index.boundary_ratio is not None or any(index.transformer_2 or ())
-        experts = dict(list(EXPERTS.items())[: 2 if two else 1])
+        experts = dict(zip(EXPERTS, index.folders(checkpoint), strict=False))
         dit, *others = (DiTConfig.read(checkpoint, f"{folder}/config.json") for folder in experts.values())
         tasks = {vae.z_dim: "ti2v" if index.expand_timesteps else "t2v", 2 * vae.z_dim + vae.time_stride: "i2v"}
         if dit.in_channels not in tasks or dit.out_channels != vae.z_dim:
@@ -150,15 +165,14 @@ class Spec:
                 f"{checkpoint.name}: a transformer with {dit.in_channels} channels in and {dit.out_channels} "
                 f"out is neither text-to-video nor image-to-video for a VAE with {vae.z_dim}"
             )
-        if dit.pos_embed_seq_len:
-            raise VcoreError(f"{checkpoint.name} is a first-and-last-frame model, which vcore does not run")
         if any(other != dit for other in others):
             raise VcoreError(f"{checkpoint.name}: transformer and transformer_2 must have the same configuration")
-        task, sampler = tasks[dit.in_channels], options.sampler or SAMPLERS[index.pipeline]
+        task, two = "vace" if dit.vace_layers else tasks[dit.in_channels], len(experts) == 2
+        sampler = options.sampler or SAMPLERS[index.pipeline]
         if sampler == "causal" and task != "t2v":
             raise VcoreError(f"the causal sampler needs a text-to-video transformer, which {checkpoint.name} has not")
-        boundary = _BOUNDARIES.get(task, 0) if two and index.boundary_ratio is None else index.boundary_ratio
-        return cls(options, dit, vae, task, experts, boundary, sampler)
+        boundary = _BOUNDARIES.get(task, 0) if index.boundary_ratio is None else index.boundary_ratio
+        return cls(options, dit, vae, task, experts, boundary if two else None, sampler)
 
     @property
     def blocks(self) -> CausalOptions | None:
