@@ -75,7 +75,7 @@ class Enlarge(Stage):
 
 
 class InputsRequest(Request):
-    last_image: Annotated[Image.Image | None, Media("image")] = None
+    poster: Annotated[Image.Image | None, Media("image")] = None
     images: Annotated[tuple[Image.Image, ...], Media("image")] = ()
     control: Annotated[Clip | None, Media("video")] = None
     speech: Annotated[Sound | None, Media("audio")] = None

@@ -15,7 +15,7 @@ from vcore.media.sound import Sound
 from vcore.media.write import write_video
 
 FRAMES = np.arange(4, dtype=np.uint8)[:, None, None, None] * np.full((16, 32, 3), 60, np.uint8)
-FILES = {"last_image": "a.png", "control": "clip.mp4", "speech": "clip.wav", "poses": "poses.npy"}
+FILES = {"poster": "a.png", "control": "clip.mp4", "speech": "clip.wav", "poses": "poses.npy"}
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,7 @@ def described(path):
 
 def test_each_kind_is_read_from_its_file(pipe, files):
     request = pipe.request("", **SMALL, **{name: files / file for name, file in FILES.items()})
-    assert np.array_equal(request.last_image, picture()) and request.poses.equal(torch.eye(3))
+    assert np.array_equal(request.poster, picture()) and request.poses.equal(torch.eye(3))
     assert request.control.fps == 10 and np.abs(request.control.frames.astype(int) - FRAMES).max() < 4
     assert request.speech.rate == 16000
     np.testing.assert_allclose(request.speech.samples, extras.beep(0.5, 0, channels=2).samples, atol=1e-4)
@@ -76,11 +76,11 @@ def test_the_digest_goes_by_contents(pipe, files, tmp_path):
     def digest(**inputs):
         return digests(pipe.request("", **SMALL, **inputs))
 
-    assert digest(last_image=files / "a.png") == digest(last_image=tmp_path / "renamed.png")
-    assert digest(last_image=picture()) == digest(last_image=np.asarray(picture()))
+    assert digest(poster=files / "a.png") == digest(poster=tmp_path / "renamed.png")
+    assert digest(poster=picture()) == digest(poster=np.asarray(picture()))
     different = [
         {},
-        *({"last_image": x} for x in (files / "a.png", files / "b.png", picture(8, 8))),
+        *({"poster": x} for x in (files / "a.png", files / "b.png", picture(8, 8))),
         *({"images": x} for x in ([picture(), picture(8, 8)], [picture(8, 8), picture()])),
         *({"control": x} for x in (Clip(FRAMES, 10), Clip(FRAMES, 5), Clip(FRAMES[::-1], 10))),
         *({"speech": x} for x in (sound, Sound(sound.samples, 8000))),
@@ -93,9 +93,9 @@ def test_the_schema_describes_inputs_as_files(pipe):
     fields = json.loads(json.dumps(pipe.request_type.model_json_schema()))["properties"]
     kinds = {name: field["media"] for name, field in fields.items() if "media" in field}
     assert kinds == {
-        **dict.fromkeys(["image", "last_image", "images"], "image"),
+        **dict.fromkeys(["image", "last_image", "poster", "images"], "image"),
         **dict.fromkeys(["latents", "poses", "masks"], "array"),
-        **{"control": "video", "speech": "audio"},
+        **{"video": "video", "extend": "video", "control": "video", "speech": "audio"},
     }
     assert (fields["speech"]["format"], fields["images"]["type"]) == ("binary", "array")
     assert fields["images"]["items"]["format"] == "binary"
@@ -154,12 +154,12 @@ def plan(cli, install, tiny):
 
 
 def test_inputs_are_flags(plan, cli, files):
-    flags = ["--last-image", files / "a.png", f"--speech={files / 'clip.wav'}", "--images", files / "b.png"]
+    flags = ["--poster", files / "a.png", f"--speech={files / 'clip.wav'}", "--images", files / "b.png"]
     found = plan("a ball", *flags, "--subtitle", "-1")
-    assert (found["last_image"], found["speech"]) == (described(files / "a.png"), described(files / "clip.wav"))
+    assert (found["poster"], found["speech"]) == (described(files / "a.png"), described(files / "clip.wav"))
     assert (found["images"], found["subtitle"]) == ([described(files / "b.png")], "-1")
-    status, _, err = cli("run", "a ball", "--last-image", files / "a.png")
-    assert status == 1 and "unknown option 'last_image'" in err
+    status, _, err = cli("run", "a ball", "--poster", files / "a.png")
+    assert status == 1 and "unknown option 'poster'" in err
 
 
 def test_paths_are_relative_to_the_config_or_prompts_file(plan, files):
@@ -171,4 +171,4 @@ def test_paths_are_relative_to_the_config_or_prompts_file(plan, files):
         assert {name: found[name] for name in FILES} == {name: described(files / x) for name, x in FILES.items()}
         assert found["images"] == [described(files / "a.png"), described(files / "b.png")]
         assert (found["prompt"], found["subtitle"]) == ("a.png", "b.png")
-    assert plan("--config", files / "config.json", "--last-image", "a.png")["last_image"] == described(Path("a.png"))
+    assert plan("--config", files / "config.json", "--poster", "a.png")["poster"] == described(Path("a.png"))

@@ -116,8 +116,8 @@ def test_a_strategy_is_found_in_the_models_folder(run):
 
 
 def test_an_input_from_python_is_asked_for(run):
-    vcore.Pipeline("t2v", device="cpu", stages=["inputs"]).generate("a", last_image=picture(), **SMALL).save("a.mp4")
-    assert "came from Python" in (asked := run("--config", "a.mp4", fails=True)) and "--last-image PATH" in asked
+    vcore.Pipeline("t2v", device="cpu", stages=["inputs"]).generate("a", poster=picture(), **SMALL).save("a.mp4")
+    assert "came from Python" in (asked := run("--config", "a.mp4", fails=True)) and "--poster PATH" in asked
 
 
 def video_with(settings, name="a.png"):
@@ -173,7 +173,7 @@ def test_a_video_cannot_name_files_elsewhere(run, tmp_path, monkeypatch, version
     picture().save(tmp_path / "private.png")
     save_lora(tmp_path / "private.safetensors")
     paths = [str(tmp_path / "private.png"), "../private.png", "..\\private.png", "~/private.png", "t2v/../private.png"]
-    cases = [{"last_image": value} for path in paths for value in (path, {"name": path})]
+    cases = [{"poster": value} for path in paths for value in (path, {"name": path})]
     cases += [
         {"images": paths[:1]},
         {"lora": [{"file": "../private.safetensors"}]},

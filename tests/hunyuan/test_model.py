@@ -170,9 +170,9 @@ def test_working_memory_follows_the_size_and_the_tiling(published):
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [
-        ("transformer/config.json", {"image_condition_type": "token_replace"}, "image-to-video"),
-        ("transformer/config.json", {"in_channels": 8}, "image-to-video"),
-        ("transformer/config.json", {"guidance_embeds": False}, "embedded guidance"),
+        ("transformer/config.json", {"image_condition_type": "latent_concat"}, "4 channels in"),
+        ("transformer/config.json", {"in_channels": 8}, "8 channels in"),
+        ("transformer/config.json", {"guidance_embeds": False}, "guidance_embeds is false"),
         ("transformer/config.json", {"rope_axes_dim": [4, 6, 8]}, "add up to attention_head_dim"),
         ("transformer/config.json", {"patch_size_t": 2}, "patch_size_t"),
         ("vae/config.json", {"latent_channels": 16}, "does not fit a VAE with 16"),
@@ -181,7 +181,7 @@ def test_working_memory_follows_the_size_and_the_tiling(published):
         ("tokenizer/tokenizer.json", None, "tokenizer.json is missing"),
         ("tokenizer_2/tokenizer.json", None, "no vocabulary"),
         ("scheduler/scheduler_config.json", {"_class_name": "FlowMatchHeunDiscreteScheduler"}, "noise levels"),
-        ("model_index.json", {"_class_name": "HunyuanVideoImageToVideoPipeline"}, "FastHunyuan: text to video"),
+        ("model_index.json", {"_class_name": "HunyuanSkyreelsImageToVideoPipeline"}, "FastHunyuan: text"),
     ],
 )
 def test_unsupported_and_damaged_checkpoints_are_refused(copy, file, changes, message):

@@ -1,12 +1,15 @@
 """A tiny random HunyuanVideo pipeline, saved by diffusers itself."""
 
 import torch
+import transformers
 from diffusers import (
     AutoencoderKLHunyuanVideo,
     FlowMatchEulerDiscreteScheduler,
+    HunyuanVideoImageToVideoPipeline,
     HunyuanVideoPipeline,
     HunyuanVideoTransformer3DModel,
 )
+from diffusers.pipelines.hunyuan_video import pipeline_hunyuan_video_image2video
 from diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video import DEFAULT_PROMPT_TEMPLATE
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer, LlamaConfig, LlamaModel, PreTrainedTokenizerFast
@@ -38,12 +41,12 @@ def randomised(module):
     return module.eval()
 
 
-def make_llama_tokenizer():
+def make_llama_tokenizer(template=DEFAULT_PROMPT_TEMPLATE, further=()):
     """Byte-level like LLaMA 3's, and it knows enough words for the template to take as many tokens as there."""
-    special = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<pad>"]
+    special = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", *further, "<pad>"]
     split = pre_tokenizers.Split(Regex(r"[^\n\w]?\p{L}+|\d| ?[^\s\w]+|\s+"), "isolated")
     split = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
-    text = DEFAULT_PROMPT_TEMPLATE["template"].replace("|>", "|>\n") + "\nuser\nsystem a red ball in the snow"
+    text = template["template"].replace("|>", "|>\n") + "\nuser\nsystem a red ball in the snow"
     words = dict.fromkeys([*special, *BYTES, "ĊĊ", *(word for word, _ in split.pre_tokenize_str(text))])
     tokenizer = Tokenizer(models.BPE({word: number for number, word in enumerate(words)}, [], ignore_merges=True))
     tokenizer.pre_tokenizer = split
@@ -82,3 +85,26 @@ def save_pipeline(folder):
         scheduler=FlowMatchEulerDiscreteScheduler(shift=5.0),
     ).save_pretrained(folder)
     return folder
+
+
+def save_image_pipeline(folder, base, variant):
+    """From the text-to-video pipeline `base`. LLaVA's 576 tokens are of two pixels a side here."""
+    torch.manual_seed(1)
+    tokenizer = make_llama_tokenizer(pipeline_hunyuan_video_image2video.DEFAULT_PROMPT_TEMPLATE, ["<image>"])
+    sizes = {"intermediate_size": 24, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(hidden_size=16, num_hidden_layers=2, image_size=48, patch_size=2, **sizes)
+    text = LlamaConfig(vocab_size=len(tokenizer), hidden_size=32, num_hidden_layers=4, **sizes)
+    image = tokenizer.convert_tokens_to_ids("<image>")
+    llava = transformers.LlavaConfig(vision_config=vision, text_config=text, image_token_index=image)
+    llava.pad_token_id = tokenizer.pad_token_id
+    joined = {"in_channels": 9, "guidance_embeds": False} if variant == "latent_concat" else {}
+    parts = {
+        "text_encoder": randomised(transformers.LlavaForConditionalGeneration(llava)),
+        "tokenizer": tokenizer,
+        "image_processor": transformers.CLIPImageProcessorPil(size={"shortest_edge": 48}, crop_size=48),
+        "transformer": make_dit(image_condition_type=variant, **joined),
+    }
+    pipeline = HunyuanVideoImageToVideoPipeline(**base.components | parts)
+    pipeline.save_pretrained(folder)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline

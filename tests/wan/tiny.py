@@ -8,6 +8,8 @@ from diffusers import (
     WanImageToVideoPipeline,
     WanPipeline,
     WanTransformer3DModel,
+    WanVACEPipeline,
+    WanVACETransformer3DModel,
 )
 from transformers import (
     CLIPImageProcessorPil,
@@ -20,14 +22,14 @@ from transformers import (
 
 from vcore_demo import FOLDER
 
-VARIANTS = ("t2v", "i2v", "t2v-experts", "i2v-experts", "ti2v", "euler")
+VARIANTS = ("t2v", "i2v", "t2v-experts", "i2v-experts", "ti2v", "euler", "flf2v", "vace", "vace-experts")
 
 
 def randomised(module):
     """Norms start at one and biases at zero, where swapping or dropping them would go unseen."""
     with torch.no_grad():
         for name, parameter in module.named_parameters():
-            if parameter.ndim == 1 or name.endswith(("gamma", "scale_shift_table")):
+            if parameter.ndim == 1 or name.endswith(("gamma", "scale_shift_table", "pos_embed")):
                 parameter.add_(0.2 * torch.randn_like(parameter))
     return module.eval()
 
@@ -56,6 +58,12 @@ def make_dit(inputs=4, outputs=4, **extra):
     return randomised(WanTransformer3DModel(in_channels=inputs, out_channels=outputs, num_layers=2, **sizes | extra))
 
 
+def make_vace():
+    sizes = {"num_attention_heads": 3, "attention_head_dim": 16, "text_dim": 24, "freq_dim": 32, "ffn_dim": 40}
+    channels = {"in_channels": 4, "out_channels": 4, "vace_in_channels": 72}
+    return randomised(WanVACETransformer3DModel(num_layers=3, vace_layers=[0, 2], **channels, **sizes))
+
+
 def save_pipeline(variant, folder):
     torch.manual_seed(VARIANTS.index(variant))
     tokenizer = T5Tokenizer.from_pretrained(FOLDER / "tokenizer")
@@ -67,10 +75,14 @@ def save_pipeline(variant, folder):
         if variant == "euler"
         else UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
     )
-    latent, image = vae.config.z_dim, variant.startswith("i2v")
+    if variant.startswith("vace"):
+        second = {"transformer_2": make_vace(), "boundary_ratio": 0.8} if variant.endswith("experts") else {}
+        WanVACEPipeline(**parts, transformer=make_vace(), **second).save_pretrained(folder)
+        return folder
+    latent, image = vae.config.z_dim, variant.startswith(("i2v", "flf2v"))
     inputs, extra = 2 * latent + 4 if image else latent, {}
-    if variant == "i2v":
-        extra = {"image_dim": 16, "added_kv_proj_dim": 48}
+    if variant in ("i2v", "flf2v"):
+        extra = {"image_dim": 16, "added_kv_proj_dim": 48, "pos_embed_seq_len": 34 if variant == "flf2v" else None}
         clip = CLIPVisionConfig(
             hidden_size=16,
             intermediate_size=24,

@@ -10,6 +10,7 @@ from vcore.attention import AttentionBackend, Geometry
 from vcore.checkpoint import Checkpoint
 from vcore.errors import Problem, VcoreError
 from vcore.latents import VIDEO
+from vcore.live import Live
 from vcore.options import Configurable, Options
 from vcore.parts import Part
 from vcore.request import Request
@@ -73,6 +74,8 @@ class Model(Configurable, ABC):
     cache_signals: ClassVar[tuple[str, ...]] = ()
     """The names of the signals that the DiT passes to `Attention.through`."""
     trainable_type: ClassVar[type[Trainable] | None] = None
+    crops_image: ClassVar[bool] = False
+    """Whether an image is cropped to the default size. Otherwise the size follows the image's shape."""
 
     def __init__(self, checkpoint: Checkpoint, options: Options | None = None) -> None:
         super().__init__(options)
@@ -161,6 +164,10 @@ class Model(Configurable, ABC):
             if not any(self.size_rule.check(request)) and self.latent_shape(request) == shape:
                 return request
         raise VcoreError(f"no video of this model has latents of the shape {list(shape)}")
+
+    def live(self) -> Live | None:
+        """None unless it makes a clip block by block."""
+        return None
 
     def trainable(self, options: Mapping[str, Any] | None = None) -> Trainable:
         if self.trainable_type is None:

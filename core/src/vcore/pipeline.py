@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from vcore._engine.engine import Engine
-from vcore._engine.execute import Callback, Execution, report
+from vcore._engine.execute import Callback, Execution, live_of, report
 from vcore._engine.latents import Undecoded, open_latents
 from vcore._engine.options import LoadOptions
-from vcore._engine.plan import RequestPlan, digest, weights_digest
+from vcore._engine.plan import RequestPlan
 from vcore._engine.replicas import in_turns
 from vcore._engine.shots import Shots
 from vcore.attention import AttentionBackend
@@ -29,7 +29,7 @@ from vcore.video import Stream, Video
 
 __all__ = ["LoadOptions", "Pipeline", "RequestPlan", "load"]
 
-Prompt = str | Sequence[str] | Request
+Prompt = str | Sequence[str] | Request | None
 
 
 def _joined(stream: Stream) -> Frames:
@@ -69,7 +69,7 @@ class Pipeline:
         """The model's, with the stages' own settings. Its `model_json_schema()` describes what `generate` takes."""
         return self._engine.components.defaults.request_type
 
-    def request(self, prompt: Prompt, **settings: Any) -> Request:
+    def request(self, prompt: Prompt = None, **settings: Any) -> Request:
         """Apply the defaults and every check that needs no weights. Takes the keywords of `generate`."""
         return self._engine.request(prompt, settings)
 
@@ -87,8 +87,7 @@ class Pipeline:
 
     def digests(self, ignoring: Collection[str] = ()) -> Callable[[Request], str]:
         """A function that tells videos apart by their settings, and by the contents that the files have now."""
-        weights = weights_digest(self._engine.components, self._engine.loras)
-        return lambda request: digest(self.describe(request), weights, ignoring)
+        return self._engine.digests(ignoring)
 
     def memory(self, request: Request) -> dict[str, Any]:
         """The placement that a request would get now, and the estimates behind it, as JSON values."""
@@ -135,9 +134,10 @@ class Pipeline:
             latents = {VIDEO: failure.latents, **run.streams}
             return Undecoded(latents, self.checkpoint.source, settings, later, file).save(failure, stem)
 
-        return Stream(run.frames(), settings, run.timings, run.ranks.everyone.first, run.outputs, rescue)
+        writes = run.ranks.everyone.first
+        return Stream(run.frames(), settings, run.timings, writes, run.outputs, rescue, run.send, run.endless)
 
-    def denoise(self, prompt: Prompt, *, callback: Callback | None = None, **settings: Any) -> Tensor | Latents:
+    def denoise(self, prompt: Prompt = None, *, callback: Callback | None = None, **settings: Any) -> Tensor | Latents:
         """The latents of `generate`, without loading the decoder. With sound, they come by stream."""
         if (request := self.request(prompt, **settings)).then:
             raise VcoreError("each shot starts from the decoded frames of the last, so `denoise` takes one prompt")
@@ -167,9 +167,19 @@ class Pipeline:
         saved = open_latents(latents, self._engine.components.family)
         return self._stream(self._engine.start(self._engine.decoding_plan(saved, fps), callback), saved.file)
 
-    def stream(self, prompt: Prompt, *, callback: Callback | None = None, **settings: Any) -> Stream:
-        """The frames of `generate`, in chunks as they are decoded."""
-        return self._stream(self._start(self.request(prompt, **settings), callback))
+    def stream(
+        self, prompt: Prompt = None, *, callback: Callback | None = None, endless: bool = False, **settings: Any
+    ) -> Stream:
+        """The frames of `generate`, in chunks as they are decoded. A causal model's can be `endless`."""
+        request = self.request(prompt, **settings)
+        if not endless:
+            return self._stream(self._start(request, callback))
+        lengths = [name for name in ("num_frames", "seconds") if settings.get(name) is not None]
+        if lengths := lengths + [name for name in ("video", "extend", "then") if getattr(request, name)]:
+            raise VcoreError(f"an endless stream has no length, so leave out {lengths[0]}")
+        run = self._engine.start(self.plan(live_of(self.model).endless(request)), callback)
+        run.endless = True
+        return self._stream(run)
 
     def streams(self, videos: Sequence[Mapping[str, Any]], *, callback: Callback | None = None) -> Iterator[Stream]:
         """A stream for each mapping of `generate`'s keywords. Replicas share them out, and the first rank gets all."""
@@ -180,7 +190,7 @@ class Pipeline:
         ranks = self._engine.components.ranks(False)
         return map(start, videos) if ranks.dp_size == 1 else in_turns(videos, start, ranks.replicas, ranks.everyone)
 
-    def generate(self, prompt: Prompt, *, callback: Callback | None = None, **settings: Any) -> Video:
+    def generate(self, prompt: Prompt = None, *, callback: Callback | None = None, **settings: Any) -> Video:
         """Make one video. The settings are the fields of `request_type`, under diffusers' names.
 
         Without a seed, a random one is used and recorded. `callback` gets each `Progress`, and cancels with False.

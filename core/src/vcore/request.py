@@ -14,6 +14,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic.json_schema import SkipJsonSchema
 
 from vcore.errors import Problem
+from vcore.lora import Lora, parse_loras
 from vcore.media.inputs import READERS, Clip
 from vcore.options import Configurable, Options
 
@@ -27,7 +28,7 @@ def _read(kind: str, several: bool, value: Any) -> Any:
 
 
 def Media(kind: Literal["image", "video", "audio", "array"], fitted: bool = False) -> Any:
-    """Declares an input, as in `last_image: Annotated[Image | None, Media("image")] = None`.
+    """Declares an input, as in `poster: Annotated[Image | None, Media("image")] = None`.
 
     Users give a file or a value, and the request holds a Pillow image, a `Clip`, a `Sound` or a tensor. A field that
     is a tuple of those takes one or several. A `fitted` video is brought to the request's size, rate and length.
@@ -88,6 +89,11 @@ _Sigmas = Annotated[
     BeforeValidator(without_final_zero),
     AfterValidator(falling),
 ]
+_Loras = Annotated[
+    tuple[Lora, ...],
+    pydantic.PlainValidator(parse_loras),
+    pydantic.WithJsonSchema({"type": "array", "items": {"type": "string"}, "description": "FILE[:STRENGTH][@EXPERT]"}),
+]
 _Choice = str | SkipJsonSchema[Configurable] | None
 
 
@@ -107,7 +113,8 @@ class Request(Options):
     """A model or a stage that takes further settings or inputs subclasses this.
 
     `sampler` and `guidance` are registered names or objects. `sigmas` are the noise levels before each step.
-    `seconds` is another way to give `num_frames`, and a pipeline's request holds only that.
+    `seconds` is another way to give `num_frames`, and a pipeline's request holds only that. `lora` goes on top of
+    the pipeline's own LoRAs.
     `strength` is the share of the steps that are taken, starting from `video`. The new frames follow those of
     `extend`, and each prompt in `then` adds a further shot. With a `bit_depth` of 10, frames are uint16.
     """
@@ -132,6 +139,7 @@ class Request(Options):
     guidance: _Choice = None
     guidance_options: dict[str, Any] | None = None
     sigmas: _Sigmas | None = None
+    lora: _Loras = Field((), exclude=True)
     image: Annotated[Image.Image | None, Media("image")] = None
     latents: Annotated[torch.Tensor | None, Media("array")] = None
     video: Annotated[Clip | None, Media("video", fitted=True)] = None

@@ -128,6 +128,17 @@ class Run(Protocol):
     def ranks(self) -> ParallelDims:
         """Those that make this video. Every stage runs on all of them."""
 
+    @property
+    def endless(self) -> bool:
+        """Whether the stream goes on past the request's frames, for as long as it is read. Then a `total` is 0."""
+
+    @property
+    def outputs(self) -> dict[str, Any]:
+        """The stream's own. A stage may add one that grows with the frames."""
+
+    def received(self) -> Mapping[str, Any]:
+        """What `Stream.send` was given on the first rank since the last call. All ranks must ask together."""
+
     def component(self, kind: str) -> Any:
         """The request's "sampler" or "guidance", afresh."""
 

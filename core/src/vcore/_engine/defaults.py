@@ -60,7 +60,7 @@ class Defaults:
         self._model, self.request_type, self._seeds = model, request_type, seeds
         self._trained = {name: value for layer in stored for name, value in layer.items()}
         file = model.checkpoint.folder / FILE
-        known = request_type.model_fields.keys() - {"prompt", *request_type.inputs()}
+        known = request_type.model_fields.keys() - {"prompt", "lora", *request_type.inputs()}
         if unknown := sorted(self._trained.keys() - known):
             raise VcoreError(f"{file}: unknown setting {unknown[0]!r}. {suggest(unknown[0], known)}")
         self.preset, self._named = self.choose_preset(model, preset)
@@ -129,7 +129,7 @@ class Defaults:
         self._mention_outranked(given)
         if clips:
             request = with_clips(request, clips, given, model.size_rule)
-        elif request.image:
+        elif request.image and not model.crops_image:
             request = with_aspect(request, request.image.width / request.image.height, given, model.size_rule)
         files = {name: (getattr(request, name), _files(given.get(name))) for name in request.inputs()}
         # A clip supplies the first frame: its last, to go on from it, or its first, to make it anew.

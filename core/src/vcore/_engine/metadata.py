@@ -9,8 +9,6 @@ import pydantic
 
 from vcore.digests import file_digest
 from vcore.files import user_path
-from vcore.lora import Lora
-from vcore.lora._files import locate
 from vcore.media.inputs import content_digest
 from vcore.request import Request
 
@@ -33,12 +31,6 @@ def describe_inputs(request: Request) -> dict[str, Any]:
     derived = [name for name, (read, files) in request._files.items() if files is False and read is values[name]]
     values = {name: x for name, x in values.items() if name not in derived}
     return {name: describe(name, x) for name, x in values.items() if x is not None and (not isinstance(x, tuple) or x)}
-
-
-def describe_lora(lora: Lora) -> dict[str, Any]:
-    file = {**describe_file(locate(lora.file)), "name": user_path(lora.file).absolute().name}
-    others = {name: value for name in ("expert", "allow_unmatched") if (value := getattr(lora, name))}
-    return {"file": file, "strength": lora.strength, **others}
 
 
 def _described(value: Any) -> Any:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from vcore._engine.joining import Join, KeepSound
-from vcore._engine.metadata import describe_file, describe_inputs, describe_lora, describe_options
+from vcore._engine.metadata import describe_file, describe_inputs, describe_options
 from vcore._engine.placement import Placement
 from vcore._engine.registry import name_of
 from vcore._engine.resolve import Components
-from vcore.lora import Lora
+from vcore.lora import Lora, describe_lora
 from vcore.lora._alpha import peft_settings
 from vcore.lora._files import locate
 from vcore.parallel.dims import ParallelDims

@@ -125,8 +125,11 @@ def warn_of_surprises(request: Request, given: Mapping[str, Any], components: Co
         log.warning(f"the negative prompt has no effect unless {request.cfg_setting} is above 1, or with guidance=nag")
     if given.get("flow_shift") and (request.sigmas or request.sampler == "dmd"):
         log.warning(f"flow_shift does not move the steps, since {'sigmas' if request.sigmas else 'timesteps'} set them")
-    if request.image and abs(request.image.width / request.image.height * request.height / request.width - 1) > 0.1:
-        log.warning(
-            f"the image ({request.image.height} x {request.image.width}) will be stretched or cropped to "
-            f"{request.height} x {request.width}; leave out height or width to keep its shape"
-        )
+    for name in () if components.model.crops_image else ("image", "last_image"):
+        image = getattr(request, name, None)
+        if image and abs(image.width / image.height * request.height / request.width - 1) > 0.1:
+            advice = "; leave out height or width to keep its shape" if name == "image" else ""
+            log.warning(
+                f"the {name.replace('_', ' ')} ({image.height} x {image.width}) will be stretched or cropped to "
+                f"{request.height} x {request.width}{advice}"
+            )

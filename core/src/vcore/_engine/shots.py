@@ -1,6 +1,6 @@
 """Makes a long video shot after shot, each going on from the last frame so far."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from vcore._engine.execute import Execution
 from vcore._engine.joining import Join
 from vcore._engine.plan import RequestPlan, describe_output, output_names
+from vcore.errors import VcoreError
 from vcore.media.clips import eight_bits
 from vcore.media.inputs import Clip
 from vcore.request import Request
@@ -28,6 +29,8 @@ def _shot(request: Request, number: int, before: Clip | None) -> Request:
 class Shots:
     """Stands in for an `Execution`. The stages after the join, such as an upscaler, run once, on the whole video."""
 
+    endless = False
+
     def __init__(
         self, plan: RequestPlan, plan_of: Callable[[Request], RequestPlan], start: Callable[[RequestPlan], Execution]
     ) -> None:
@@ -38,11 +41,13 @@ class Shots:
         self.chunks_decoded: list[Tensor] = []
         self._later = {stage.name for stage in plan.stages[[*map(type, plan.stages)].index(Join) + 1 :]}
 
+    def send(self, inputs: Mapping[str, Any]) -> None:
+        raise VcoreError("a video of several shots cannot be steered")
+
     def _run(self, number: int, before: Clip | None, frames: Frames | None, is_last: bool) -> Execution:
         plan = self._plan_of(shot := _shot(self.plan.request, number, before))
-        stages = [
-            Join(frames) if isinstance(x, Join) else x for x in plan.stages if is_last or x.name not in self._later
-        ]
+        stages = [Join(frames) if isinstance(stage, Join) else stage for stage in plan.stages]
+        stages = [stage for stage in stages if is_last or stage.name not in self._later]
         run = self._start(replace(plan, stages=stages, settings={**plan.settings, **describe_output(shot, stages)}))
         self.streams, self.chunks_decoded = run.streams, run.chunks_decoded
         return run

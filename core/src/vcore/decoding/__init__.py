@@ -97,8 +97,7 @@ class Decode(Stage):
     def _frames(self, chunks: Iterator[Tensor], run: Run) -> Iterator[Frames]:
         seen: list[Tensor] = []
 
-        def whole() -> Iterator[Iterator[Tensor]]:
-            cache: dict[Any, Any] = {}
+        def kept() -> Iterator[Tensor]:
             for index in itertools.count():
                 if index == len(seen):
                     seen.extend(itertools.islice(chunks, 1))
@@ -106,9 +105,14 @@ class Decode(Stage):
                     return
                 if index:  # Kept for a retry, and not on the device, where a long stream would pile up.
                     seen[index - 1] = seen[index - 1].cpu()
+                yield seen[index]
+
+        def whole() -> Iterator[Iterator[Tensor]]:
+            cache: dict[Any, Any] = {}
+            for latents in chunks if run.endless else kept():
                 decoder = self._decoder(run)
                 share = [run.ranks.everyone] if getattr(decoder, "shareable", False) else []
-                yield decoder.decode(seen[index].to(run.runtime.device), cache, *share)
+                yield decoder.decode(latents.to(run.runtime.device), cache, *share)
 
         def tiled(side: int) -> Iterator[Iterator[Tensor]]:
             latents = torch.cat([chunk.to(run.runtime.device) for chunk in seen], 2)
@@ -122,7 +126,7 @@ class Decode(Stage):
                     yield frames
                 return
             except (RuntimeError, MemoryError) as error:
-                if not is_shortage(error):
+                if run.endless or not is_shortage(error):
                     raise
             seen.extend(chunks)
             alone = run.ranks.everyone.size == 1  # One rank of several cannot start again by itself.
@@ -143,7 +147,7 @@ class Decode(Stage):
             for pixels in group:
                 done += len(pixels)
                 if done > skip:
-                    run.step(done, run.request.num_frames, "pixels", pixels)
+                    run.step(done, 0 if run.endless else run.request.num_frames, "pixels", pixels)
                     ready, waiting = waiting, _send_to_host(rounded(pixels[skip - done :]))
                     if ready:
                         yield ready()

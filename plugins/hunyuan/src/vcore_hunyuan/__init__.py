@@ -9,4 +9,4 @@ VCORE_API = 1
 
 @hookimpl
 def vcore_models() -> list[Component]:
-    return [Component("hunyuan", "vcore_hunyuan.model:Hunyuan", "HunyuanVideo and FastHunyuan: text to video")]
+    return [Component("hunyuan", "vcore_hunyuan.model:Hunyuan", "HunyuanVideo and FastHunyuan: text or image to video")]

@@ -1,6 +1,7 @@
 """HunyuanVideo's diffusion transformer (arXiv 2412.03603).
 
 Residual streams are float32 [batch, tokens, width]. `condition` is [batch, 1, width] in the weights' precision.
+Where the first frame is a clean image, `condition` has a second row for it, and `rows` gives each token's.
 """
 
 import functools
@@ -47,15 +48,17 @@ class Stream(nn.Module):
         self.project, self.out = Projections(config), nn.Linear(width, width)
         self.ffn = FeedForward(width, config.mlp_width)
 
-    def before(self, x: Tensor, condition: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def before(self, x: Tensor, condition: Tensor, rows: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
         """The modulated input, and the rest of the modulation for `after`."""
         shift, scale, *rest = self.modulation(condition).float().chunk(6, -1)
-        return self.add_norm(x, None, None, 1 + scale, shift, dtype=condition.dtype)[1], rest
+        return self.add_norm(x, None, None, 1 + scale, shift, rows, condition.dtype)[1], rest
 
-    def after(self, x: Tensor, read: Tensor, modulation: list[Tensor], dtype: torch.dtype) -> Tensor:
+    def after(
+        self, x: Tensor, read: Tensor, modulation: list[Tensor], dtype: torch.dtype, rows: Tensor | None = None
+    ) -> Tensor:
         gate, shift, scale, ffn_gate = modulation
-        x, h = self.add_norm(x, self.out(read), gate, 1 + scale, shift, dtype=dtype)
-        return self.add_norm(x, self.ffn(h), ffn_gate, dtype=dtype)[0]
+        x, h = self.add_norm(x, self.out(read), gate, 1 + scale, shift, rows, dtype)
+        return self.add_norm(x, self.ffn(h), ffn_gate, rows=rows, dtype=dtype)[0]
 
 
 class DoubleBlock(nn.Module):
@@ -73,13 +76,13 @@ class DoubleBlock(nn.Module):
         return self.attend(q, k, v, hidden, attention).flatten(2).split([video.shape[1], text.shape[1]], 1)
 
     def forward(
-        self, video: Tensor, text: Tensor, condition: Tensor, rope: Tensor, attention: Attention
+        self, video: Tensor, text: Tensor, condition: Tensor, rope: Tensor, attention: Attention, rows: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        video_h, video_modulation = self.video.before(video, condition)
-        text_h, text_modulation = self.text.before(text, condition)
+        video_h, video_modulation = self.video.before(video, condition, rows)
+        text_h, text_modulation = self.text.before(text, condition[:, :1])
         video_h, text_h = self.joint_attention(video_h, text_h, rope, attention)
         return (
-            self.video.after(video, video_h, video_modulation, condition.dtype),
+            self.video.after(video, video_h, video_modulation, condition.dtype, rows),
             self.text.after(text, text_h, text_modulation, condition.dtype),
         )
 
@@ -115,11 +118,11 @@ class SingleBlock(nn.Module):
         self.attend = SelfAttention(layer, config.num_attention_heads, config.attention_head_dim)
         self.ffn = ParallelFeedForward(width, config.mlp_width)
 
-    def forward(self, x: Tensor, condition: Tensor, rope: Tensor, attention: Attention) -> Tensor:
+    def forward(self, x: Tensor, condition: Tensor, rope: Tensor, attention: Attention, rows: Tensor | None) -> Tensor:
         shift, scale, gate = self.modulation(condition).float().chunk(3, -1)
-        h = self.add_norm(x, None, None, 1 + scale, shift, dtype=condition.dtype)[1]
+        h = self.add_norm(x, None, None, 1 + scale, shift, rows, condition.dtype)[1]
         read = self.attend(*self.project(h, rope), h, attention).flatten(2)
-        return self.add_norm(x, self.ffn(h, read), gate, dtype=condition.dtype)[0]
+        return self.add_norm(x, self.ffn(h, read), gate, rows=rows, dtype=condition.dtype)[0]
 
 
 @dataclass
@@ -130,16 +133,18 @@ class _Text:
     condition: Tensor
     rope: Tensor
     attention: Attention
+    rows: Tensor | None
     joint: Tensor | None = None
 
     def double(self, block: nn.Module, video: Tensor) -> Tensor:
-        video, self.words = block(video, self.words, self.condition, self.rope, self.attention)
+        video, self.words = block(video, self.words, self.condition, self.rope, self.attention, self.rows)
         return video
 
     def single(self, block: nn.Module, video: Tensor) -> Tensor:
         # After the first of these blocks, `video` is a view of `joint`.
         joint = torch.cat([video, self.words], 1) if self.joint is None else self.joint
-        self.joint = result = block(joint, self.condition, self.rope, self.attention)
+        rows = None if self.rows is None else F.pad(self.rows, (0, self.words.shape[1]))
+        self.joint = result = block(joint, self.condition, self.rope, self.attention, rows)
         return result[:, : video.shape[1]]
 
 
@@ -148,7 +153,8 @@ class HunyuanDiT(DiT):
         super().__init__()
         self.config, width, patch = config, config.width, (1, config.patch_size, config.patch_size)
         self.patch = nn.Conv3d(config.in_channels, width, patch, patch)
-        self.time_in, self.guidance_in = Embedder(TIME_FEATURES, width), Embedder(TIME_FEATURES, width)
+        self.time_in = Embedder(TIME_FEATURES, width)
+        self.guidance_in = Embedder(TIME_FEATURES, width) if config.guidance_embeds else None
         self.pooled_in = Embedder(config.pooled_projection_dim, width)
         self.refiner = TokenRefiner(config)
         layers = range(config.num_layers + config.num_single_layers)
@@ -189,9 +195,16 @@ class HunyuanDiT(DiT):
         rope = attention.enter(rope_table(geometry.grid, geometry.first_frame, pairs, config.rope_theta, x.device), 0)
 
         time, strength = (timestep_features(value.view(batch, 1), TIME_FEATURES) for value in (timesteps, guidance))
-        condition = F.silu(self.time_in(time) + self.guidance_in(strength) + self.pooled_in(pooled[:, None])).to(dtype)
+        embedded = self.time_in(time) if self.guidance_in is None else self.time_in(time) + self.guidance_in(strength)
+        rows = None
+        if config.image_condition_type == "token_replace":
+            clean = timestep_features(torch.zeros_like(timesteps).view(batch, 1), TIME_FEATURES)
+            embedded = torch.cat([embedded, self.time_in(clean)], 1)
+            rows = attention.enter((torch.arange(frames * height * width, device=x.device) < height * width).int(), 0)
+        conditions = F.silu(embedded + self.pooled_in(pooled[:, None])).to(dtype)
+        condition = conditions[:, :1]
 
-        words = _Text(self.refiner(text, time), condition, rope, attention)
+        words = _Text(self.refiner(text, time), conditions, rope, attention, rows)
         blocks = [functools.partial(words.double, block) for block in self.double_blocks]
         blocks += [functools.partial(words.single, block) for block in self.single_blocks]
         x = attention.through(blocks, x, {} if attention.cache is None else {SIGNAL: self._signal(x, condition)})

@@ -65,23 +65,26 @@ def llama_tokenizer() -> Part:
 
 
 def llama(checkpoint: Checkpoint, runtime: Runtime, width: int) -> Part:
-    """LLaMA up to the layer that the DiT reads. The later ones and the final norm are never loaded."""
     from transformers import LlamaConfig, LlamaModel
+
+    module = build_from(checkpoint, "text_encoder", lambda config: LlamaModel(LlamaConfig.from_dict(config)))
+    return _Prefixed(**shortened(checkpoint, module, runtime, width), prefix="model.")
+
+
+def shortened(checkpoint: Checkpoint, module: Any, runtime: Runtime, width: int) -> dict[str, Any]:
+    """The fields of a part: LLaMA up to the layer that the DiT reads. Later ones and the final norm never load."""
 
     def make_frequencies(model: Any) -> None:
         model.rotary_emb = type(model.rotary_emb)(model.config).to(model.embed_tokens.weight.device)
 
-    module = build_from(checkpoint, "text_encoder", lambda config: LlamaModel(LlamaConfig.from_dict(config)))
     _check_width(checkpoint, "text_encoder", module, width)
     skipped = [f"layers.{layer}.*" for layer in range(len(module.layers))[-SKIPPED_LAYERS:]]
     module.layers, module.norm = module.layers[:-SKIPPED_LAYERS], nn.Identity()
     names = NameMap(unused=[*skipped, "norm.weight", "lm_head.weight", "*rotary_emb.inv_freq"])
     # The published weights are float16, of which bfloat16 would lose three bits.
     dtype = torch.float32 if runtime.dtype == torch.float32 else torch.float16
-    blocks = list(module.layers)
-    return _Prefixed(
-        "text_encoder", module, names, dtype, finish=make_frequencies, blocks=blocks, encodes_text=True, prefix="model."
-    )
+    loading = {"names": names, "dtype": dtype, "finish": make_frequencies, "blocks": list(module.layers)}
+    return {"folder": "text_encoder", "module": module, "encodes_text": True, **loading}
 
 
 def clip_tokenizer() -> Part:

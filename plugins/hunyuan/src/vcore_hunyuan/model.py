@@ -1,29 +1,31 @@
 """HunyuanVideo as a vcore model: which checkpoints it takes, and the parts and stages that they need."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, cast
 
 import numpy as np
 
 from vcore.attention import Geometry
 from vcore.checkpoint import Checkpoint
 from vcore.decoding import Decode
+from vcore.errors import Problem, VcoreError
 from vcore.flow import FlowModel
 from vcore.model import Preset, SizeRule
 from vcore.options import Options
 from vcore.parts import Part, Weights
 from vcore.request import Request
 from vcore.runtime import Runtime
-from vcore.sampling import Denoise, EncodeText, Noise, scheduler_shift
-from vcore.stage import Stage
-from vcore_hunyuan import encoders, names, presets
+from vcore.sampling import TEXT, Denoise, EncodeText, EncodeVideo, Noise, scheduler_shift
+from vcore.stage import NOISE, Stage
+from vcore.trainable import Trainable
+from vcore_hunyuan import encoders, image, llava, names, presets
 from vcore_hunyuan.conditioning import TEXT_PARTS, encode_prompts
 from vcore_hunyuan.denoiser import HunyuanDenoiser
 from vcore_hunyuan.dit import FLOAT32, SIGNAL, HunyuanDiT
-from vcore_hunyuan.spec import HunyuanOptions, HunyuanRequest, Spec
+from vcore_hunyuan.spec import HunyuanOptions, HunyuanRequest, ImageRequest, Spec
 from vcore_hunyuan.training import HunyuanTrainable
-from vcore_hunyuan.vae import decoder
+from vcore_hunyuan.vae import decoder, encoder
 
 _SPARE_MEMORY = 1.2
 
@@ -37,11 +39,31 @@ class Hunyuan(FlowModel):
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
-        return checkpoint.index.get("_class_name") == "HunyuanVideoPipeline"
+        return checkpoint.index.get("_class_name") in ("HunyuanVideoPipeline", "HunyuanVideoImageToVideoPipeline")
 
     def __init__(self, checkpoint: Checkpoint, options: Options | None = None) -> None:
         super().__init__(checkpoint, options)
         self.spec = Spec.read(checkpoint, self.options)
+        if self.spec.dit.image_condition_type:
+            self.request_type = ImageRequest  # type: ignore[misc]
+
+    @property
+    def takes_image(self) -> Literal["never", "always"]:
+        return "always" if self.spec.dit.image_condition_type else "never"
+
+    def check(self, request: Request) -> Iterator[Problem]:
+        if not self.spec.dit.guidance_embeds and request.guidance_scale != 1:
+            expected = "1, since this model has no embedded guidance. true_cfg_scale guides it"
+            yield Problem("guidance_scale", expected, str(request.guidance_scale))
+        least = image.DROPPED_FRAMES + bool(request.extend or request.then)
+        if self.spec.dit.image_condition_type == "latent_concat" and request.num_frames <= least:
+            expected = f"more than {least}, since this model's first {image.DROPPED_FRAMES} are left out"
+            yield Problem("num_frames", expected, str(request.num_frames))
+
+    def trainable(self, options: Mapping[str, Any] | None = None) -> Trainable:
+        if self.spec.dit.image_condition_type:
+            raise VcoreError(f"{self.checkpoint.name} is for image-to-video, and vcore trains HunyuanVideo from text")
+        return super().trainable(options)
 
     @property
     def size_rule(self) -> SizeRule:
@@ -69,6 +91,7 @@ class Hunyuan(FlowModel):
         (*_, frames, height, width), dit = self.latent_shape(request), self.spec.dit
         grid = frames, height // dit.patch_size, width // dit.patch_size
         layers, text = dit.num_layers + dit.num_single_layers, cast(HunyuanRequest, request).max_sequence_length
+        text += image.image_tokens(request)
         return Geometry(grid, layers, dit.num_attention_heads, dit.attention_head_dim, text_length=text)
 
     def working_memory(self, request: Request, runtime: Runtime) -> Mapping[str, int]:
@@ -78,19 +101,36 @@ class Hunyuan(FlowModel):
         # normed tensors and the three joint ones. One more covers the latents and the rotary table.
         dit = values * (2 * 4 + 10 * runtime.dtype.itemsize)
         vae = decoder.working_memory(self.spec.vae, request, self.options.vae_tiling, vae_dtype)
-        return {"dit": int(_SPARE_MEMORY * dit), "decoder": int(_SPARE_MEMORY * vae)}
+        # The encoder has the decoder's windows, and holds all the pixels.
+        frames = request.num_frames if request.video else 1
+        clip = request.model_copy(update={"num_frames": frames})
+        encoding = decoder.working_memory(self.spec.vae, clip, self.options.vae_tiling, self.options.encoder_dtype())
+        sizes = {"dit": dit, "decoder": vae, "vae_encoder": encoding + 16 * frames * request.height * request.width}
+        return {name: int(_SPARE_MEMORY * size) for name, size in sizes.items()}
 
     def parts(self, runtime: Runtime) -> Mapping[str, Part]:
         checkpoint, dit = self.checkpoint, HunyuanDiT(self.spec.dit)
         vae = decoder.HunyuanDecoder(checkpoint, self.spec.vae, self.options.vae_tiling)
+        width = self.spec.dit.text_embed_dim
         return {
             "tokenizer": encoders.llama_tokenizer(),
             "tokenizer_2": encoders.clip_tokenizer(),
-            "text_encoder": encoders.llama(checkpoint, runtime, self.spec.dit.text_embed_dim),
+            **(
+                llava.parts(checkpoint, runtime, width)
+                if self.spec.dit.image_condition_type
+                else {"text_encoder": encoders.llama(checkpoint, runtime, width)}
+            ),
             "text_encoder_2": encoders.clip(checkpoint, self.spec.dit.pooled_projection_dim),
             "dit": Weights("transformer", dit, names.DIT, float32=FLOAT32, other_names=names.OTHER_DITS),
             "decoder": Weights("vae", vae, names.DECODER, self.options.decoder_dtype(runtime)),
+            "vae_encoder": encoder.vae_encoder(checkpoint, self.options),
         }
 
     def stages(self) -> list[Stage]:
-        return [EncodeText(encode_prompts, TEXT_PARTS), Noise(), Denoise(HunyuanDenoiser), Decode()]
+        if variant := self.spec.dit.image_condition_type:
+            denoise = Denoise(image.ImageDenoiser, (NOISE, TEXT, image.IMAGE))
+            first = [EncodeText(image.encode_prompts, (*TEXT_PARTS, *image.SEEING_PARTS)), Noise(), image.EncodeImage()]
+        else:
+            denoise, first = Denoise(HunyuanDenoiser), [EncodeText(encode_prompts, TEXT_PARTS), Noise()]
+        last = [image.DropFrames()] if variant == "latent_concat" else []
+        return [*first, EncodeVideo(encoder.encode_video, ["vae_encoder"], denoise), denoise, Decode(), *last]

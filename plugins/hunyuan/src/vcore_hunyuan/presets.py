@@ -1,7 +1,7 @@
 """What the publishers recommend for each checkpoint.
 
-Sources: the defaults of diffusers' HunyuanVideoPipeline, and FastVideo's presets (both Apache-2.0). The polynomial and
-its threshold are those of the HunyuanVideo port in ali-vilab/TeaCache (Apache-2.0), as FastVideo carries them.
+Sources: the defaults of diffusers' HunyuanVideo pipelines, and FastVideo's presets (both Apache-2.0). The polynomial
+and its threshold are those of the HunyuanVideo port in ali-vilab/TeaCache (Apache-2.0), as FastVideo carries them.
 """
 
 from dataclasses import replace
@@ -29,7 +29,22 @@ FAST = Preset(
     ("FastVideo/FastHunyuan-diffusers",),
 )
 
+_FROM_IMAGE = {
+    "token_replace": Preset(
+        "hunyuanvideo-i2v",
+        {**BASE.settings, "image_embed_interleave": 4},
+        ("hunyuanvideo-community/HunyuanVideo-I2V",),
+    ),
+    "latent_concat": Preset(
+        "hunyuanvideo-i2v-33ch",
+        {**BASE.settings, "guidance_scale": 1, "image_embed_interleave": 2},
+        ("hunyuanvideo-community/HunyuanVideo-I2V-33ch",),
+    ),
+}
+
 
 def fitting(config: DiTConfig) -> list[Preset]:
+    if config.image_condition_type:
+        return [_FROM_IMAGE[config.image_condition_type]]
     # Sizes and steps are a fair guess for another network. TeaCache's coefficients are not.
     return [BASE if config == DiTConfig() else replace(BASE, cache_options={}), FAST]

@@ -43,6 +43,12 @@ class HunyuanRequest(FewStepRequest):
         return scale
 
 
+class ImageRequest(HunyuanRequest):
+    """The DiT reads every `image_embed_interleave`-th token of the image. Fewer leave more to the prompt."""
+
+    image_embed_interleave: int = pydantic.Field(ge=1, le=5)
+
+
 class DiTConfig(Config):
     """The defaults are those of diffusers' class, which an omitted field means, and of the published network."""
 
@@ -62,14 +68,12 @@ class DiTConfig(Config):
     pooled_projection_dim: PositiveInt = 768
     rope_theta: PositiveFloat = 256.0
     rope_axes_dim: tuple[PositiveInt, PositiveInt, PositiveInt] = (16, 56, 56)
-    image_condition_type: str | None = None
+    image_condition_type: Literal["token_replace", "latent_concat"] | None = None
 
     @pydantic.model_validator(mode="after")
     def _supported(self) -> Self:
-        if self.image_condition_type or self.in_channels > self.out_channels:
-            raise ValueError("this is an image-to-video model, and vcore runs HunyuanVideo from text alone")
-        if not self.guidance_embeds:
-            raise ValueError("guidance_embeds is false, and vcore runs only HunyuanVideo with embedded guidance")
+        if not self.guidance_embeds and not self.image_condition_type:
+            raise ValueError("guidance_embeds is false, and from text vcore runs only HunyuanVideo that has them")
         if sum(self.rope_axes_dim) != self.attention_head_dim or any(size % 2 for size in self.rope_axes_dim):
             raise ValueError(f"rope_axes_dim must be even and add up to attention_head_dim ({self.attention_head_dim})")
         return self
@@ -101,7 +105,8 @@ class Spec:
     @classmethod
     def read(cls, checkpoint: Checkpoint, options: HunyuanOptions) -> Self:
         dit, vae = DiTConfig.read(checkpoint, "transformer/config.json"), VAEConfig.read(checkpoint, "vae/config.json")
-        if not dit.in_channels == dit.out_channels == vae.latent_channels:
+        inputs = 2 * vae.latent_channels + 1 if dit.image_condition_type == "latent_concat" else vae.latent_channels
+        if (dit.in_channels, dit.out_channels) != (inputs, vae.latent_channels):
             raise VcoreError(
                 f"{checkpoint.name}: a transformer with {dit.in_channels} channels in and {dit.out_channels} "
                 f"out does not fit a VAE with {vae.latent_channels}"

@@ -8,17 +8,13 @@ import torch
 from torch import Tensor
 
 from vcore.attention import Attention
-from vcore.configs import build_from
-from vcore.decoding import encoding_convolutions
 from vcore.errors import Problem
 from vcore.few_steps import few_step_settings
-from vcore.namemap import NameMap
 from vcore.options import Options
-from vcore.parts import Part, Weights
-from vcore.runtime import Runtime
 from vcore.trainable import Encoders, Row, Shapes, Trainable, expect_shapes
 from vcore_hunyuan.conditioning import TEXT_PARTS, embedded_guidance, encode_prompt
 from vcore_hunyuan.spec import MOST_GUIDANCE, Spec, spec_of
+from vcore_hunyuan.vae.encoder import encode_pixels
 
 TEXT, POOLED = "text_embedding", "pooled_embedding"
 
@@ -38,23 +34,12 @@ class HunyuanTrainable(Trainable):
     def spec(self) -> Spec:
         return spec_of(self.model)
 
-    def parts(self, runtime: Runtime) -> Mapping[str, Part]:
-        from diffusers import AutoencoderKLHunyuanVideo
-
-        model, vae = self.model, build_from(self.model.checkpoint, "vae", AutoencoderKLHunyuanVideo.from_config)
-        vae.decoder = vae.post_quant_conv = None
-        vae.use_tiling = self.spec.options.vae_tiling
-        names = NameMap(unused=["decoder.*", "post_quant_conv.*"])
-        return {**model.parts(runtime), "vae_encoder": Weights("vae", vae, names, self.spec.options.encoder_dtype())}
-
     def encode_text(self, text: str, encoders: Encoders) -> Row:
         prompt = encode_prompt(text, "prompt", encoders.parts.__getitem__, encoders.runtime.device)
         return {TEXT: prompt.text[0], POOLED: prompt.pooled[0]}
 
     def encode_video(self, pixels: Tensor, encoders: Encoders) -> Tensor:
-        vae = encoders.parts["vae_encoder"]
-        with encoding_convolutions(encoders.runtime):
-            return vae.encode(pixels[None].to(vae.device, vae.dtype)).latent_dist.mode()[0].float()
+        return encode_pixels(encoders.parts["vae_encoder"], pixels, encoders.runtime)
 
     def normalise(self, latents: Tensor) -> Tensor:
         return latents * self.spec.vae.scaling_factor

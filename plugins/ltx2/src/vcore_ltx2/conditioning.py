@@ -1,4 +1,4 @@
-"""A first and a last image, as latent frames for each stage."""
+"""A first and a last image, as latent frames for each stage, and a source clip."""
 
 import io
 import math
@@ -62,6 +62,14 @@ def _cropped(image: Image.Image, height: int, width: int) -> Tensor:
     return F.interpolate(_levels(image)[None], size, mode="bilinear")[0, :, top : top + height, left : left + width]
 
 
+def encode_video(pixels: Tensor, run: Run) -> Tensor:
+    """At the size of the stage that starts from it."""
+    if pixels.shape[2:] != (size := (run.request.height, run.request.width)):
+        pixels = F.interpolate(pixels, size, mode="area")
+    with encoding_convolutions(run.runtime):
+        return run.part("encoder")(pixels)
+
+
 class EncodeImages(Stage):
     name = "image"
     provides = (KEYFRAMES,)
@@ -75,7 +83,7 @@ class EncodeImages(Stage):
 
         def encode(image: Image.Image, size: LTX2Request) -> Tensor:
             with encoding_convolutions(run.runtime):
-                return run.part("encoder")(fitted(image, size.height, size.width) / 127.5 - 1)
+                return run.part("encoder")(fitted(image, size.height, size.width)[:, None] / 127.5 - 1)
 
         sizes = [request.first_stage(), request] if request.refine else [request]
         state[KEYFRAMES] = [Keyframes(*(encode(x, size) if x else None for x in images)) for size in sizes]

@@ -23,10 +23,10 @@ from vcore.runtime import Runtime
 from vcore.sampling import EncodeText, Noise
 from vcore.stage import Stage
 from vcore_ltx2 import guidance, names, presets, text
-from vcore_ltx2.conditioning import EncodeImages
+from vcore_ltx2.conditioning import EncodeImages, encode_video
 from vcore_ltx2.dit import FLOAT32, SIGNAL, LTX2DiT
 from vcore_ltx2.refiner import Refiner
-from vcore_ltx2.sampling import FirstStage, SecondStage, first_noise
+from vcore_ltx2.sampling import EncodeForFirstStage, FirstStage, SecondStage, first_noise
 from vcore_ltx2.spec import AUDIO, UPSCALE, LTX2Options, LTX2Request, Spec
 from vcore_ltx2.vae import sound, video
 
@@ -145,15 +145,18 @@ class LTX2(Model):
                 spec.vae, request, self.options.vae_tiling, self.options.decoder_dtype(runtime)
             ),
         }
+        if request.video:  # The encoder is taken to mirror the decoder.
+            tiling, dtype = self.options.vae_tiling, self.options.encoder_dtype()
+            sizes["encoder"] = video.decoding_memory(spec.vae, request, tiling, dtype)
         return {name: int(_SPARE_MEMORY * value) for name, value in sizes.items()}
 
     def parts(self, runtime: Runtime) -> Mapping[str, Part]:
         checkpoint, spec, options = self.checkpoint, self.spec, self.options
         naming: dict[str, Any] = {"names": names.DIT, "float32": FLOAT32, "other_names": names.OTHER_DITS}
-        decoder = video.Decoder(checkpoint, options.vae_tiling)
+        encoder, decoder = video.Encoder(checkpoint, options.vae_tiling), video.Decoder(checkpoint, options.vae_tiling)
         parts = {
             **text.parts(checkpoint, spec.connectors, runtime),
-            "encoder": Weights("vae", video.Encoder(checkpoint), names.ENCODER, options.encoder_dtype(), video.FLOAT32),
+            "encoder": Weights("vae", encoder, names.ENCODER, options.encoder_dtype(), video.FLOAT32),
             "dit": Weights(spec.dit_folder, LTX2DiT(spec.dit), **naming),
             "decoder": Weights("vae", decoder, names.DECODER, options.decoder_dtype(runtime), video.FLOAT32),
             **sound.parts(checkpoint),
@@ -170,4 +173,5 @@ class LTX2(Model):
     def stages(self) -> list[Stage]:
         prepare = [EncodeText(text.encode_prompts, text.TEXT_PARTS), EncodeImages(), Noise(draw=first_noise)]
         refine = [SecondStage("refiner" if self.spec.refiner_folder else "dit")] if self.spec.refines else []
-        return [*prepare, FirstStage(), *refine, sound.DecodeSound(), Decode()]
+        source = EncodeForFirstStage(encode_video, ["encoder"], first := FirstStage())
+        return [*prepare, source, first, *refine, sound.DecodeSound(), Decode()]

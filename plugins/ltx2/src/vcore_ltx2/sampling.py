@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vcore.decoding import exact_convolutions
 from vcore.latents import VIDEO, ByStream, Latents, Sigmas
-from vcore.sampling import TEXT, Denoise, Denoiser, Guidance, Sampler, draw_noise, latents_field
+from vcore.sampling import TEXT, Denoise, Denoiser, EncodeVideo, Guidance, Sampler, draw_noise, latents_field
 from vcore.stage import LATENTS, NOISE, Run, State
 from vcore_ltx2.conditioning import KEYFRAMES
 from vcore_ltx2.denoiser import LTX2Denoiser, RefiningDenoiser
@@ -78,6 +78,11 @@ class FirstStage(Denoise):
         super().run(state, cast(Run, _Pass(run, cast(LTX2Request, run.request).first_stage())))
 
 
+class EncodeForFirstStage(EncodeVideo):
+    def run(self, state: State, run: Run) -> None:
+        super().run(state, cast(Run, _Pass(run, cast(LTX2Request, run.request).first_stage())))
+
+
 class SecondStage(Denoise):
     """Unguided, on the last of the distilled sigmas. Without `refine` it hands the latents on as they are."""
 
@@ -103,4 +108,5 @@ class SecondStage(Denoise):
             state[LATENTS] = iter(list(state[LATENTS]))
             return
         steps = {"sigmas": REFINING_SIGMAS, "num_inference_steps": len(REFINING_SIGMAS), "guidance_scale": 1.0}
-        super().run(state, cast(Run, _Pass(run, request.model_copy(update=steps), guided=False)))
+        own = request.model_copy(update={**steps, "strength": None})
+        super().run(state, cast(Run, _Pass(run, own, guided=False)))

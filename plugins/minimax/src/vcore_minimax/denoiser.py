@@ -50,7 +50,7 @@ class DenoiseBoth(Denoise):
             levels.append(sigmas)
             return zeros
 
-        for _ in sampler.steps(zeros, self.sigmas(sampler), velocity, lambda: zeros):
+        for _ in sampler.steps(zeros, self.remaining(sampler), velocity, lambda: zeros):
             pass
         return levels
 

@@ -15,7 +15,7 @@ from vcore.options import Options
 from vcore.parts import Files, Part, Weights
 from vcore.request import Request
 from vcore.runtime import Runtime
-from vcore.sampling import Noise
+from vcore.sampling import EncodeVideo, Noise
 from vcore.stage import Stage
 from vcore_minimax import dit, encoders, inputs, names, original, presets, references
 from vcore_minimax.conditioning import EncodeConditions, EncodePrompts
@@ -116,13 +116,13 @@ class MiniMax(Model):
         widest = max(7 * geometry.heads * geometry.head_dim, 2 * config.ffn_dim)
         token = config.hidden_size * (3 * 4 + itemsize) + widest * itemsize
         blocks = (math.prod(geometry.grid) + geometry.text_length) * token
-        frames = request.num_frames if self.spec.task == "ref2va" else 1
+        frames = request.num_frames if self.spec.task == "ref2va" or request.video else 1
         # A clip's pixels twice, and six tensors of the first level for one tile.
         encoding = 2 * 3 * frames * presets.MOST_PIXELS
         encoding += 6 * self.spec.vae.block_out_channels[0] * min(frames + 2, CLIP_FRAMES + 2) * TILE**2
         sizes = {
             "text_encoder": geometry.segments[2] * 24 * config.text_dim * itemsize,
-            "encoder": 4 * encoding if geometry.segments[0] else 0,
+            "encoder": 4 * encoding if geometry.segments[0] or request.video else 0,
             "dit": max(blocks, 2 * 18 * config.hidden_size * config.time_embed_dim * 4),
             "decoder": decoder.working_memory(self.spec.vae, request, self.options.decoder_dtype(runtime)),
         }
@@ -170,4 +170,5 @@ class MiniMax(Model):
 
     def stages(self) -> list[Stage]:
         conditions = EncodeConditions(with_sound=self.spec.task == "ref2va")
-        return [EncodePrompts(), conditions, Noise(), DenoiseBoth(), audio.DecodeSound(), Decode()]
+        source = EncodeVideo(encoder.encode_video, ["encoder"], denoise := DenoiseBoth())
+        return [EncodePrompts(), conditions, Noise(), source, denoise, audio.DecodeSound(), Decode()]

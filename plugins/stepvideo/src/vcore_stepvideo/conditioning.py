@@ -6,6 +6,7 @@ from typing import Any, cast
 from torch import Tensor
 
 from vcore.attention import Attention
+from vcore.decoding import encoding_convolutions
 from vcore.stage import Run
 from vcore_stepvideo.dit import Context
 from vcore_stepvideo.encoders import Text, encode_texts
@@ -23,3 +24,8 @@ def encode_prompts(texts: Mapping[str, str], run: Run) -> list[Text]:
 def velocity(dit: Any, x: Tensor, sigmas: Tensor, context: Context, attention: Attention, reverse: bool) -> Tensor:
     """Noise minus video, at noise levels of [batch], whichever way the DiT's time runs."""
     return dit(x, sigmas.float(), context, attention) if reverse else -dit(x, (1 - sigmas).float(), context, attention)
+
+
+def encode_video(pixels: Tensor, run: Run) -> Tensor:
+    with encoding_convolutions(run.runtime):
+        return run.part("vae_encoder").encode(pixels[None])

@@ -13,10 +13,10 @@ from vcore.options import Options
 from vcore.parts import Part, Weights
 from vcore.request import Request
 from vcore.runtime import Runtime
-from vcore.sampling import Denoise, EncodeText, Noise
+from vcore.sampling import Denoise, EncodeText, EncodeVideo, Noise
 from vcore.stage import Stage
 from vcore_stepvideo import clip, encoders, memory, names, presets
-from vcore_stepvideo.conditioning import TEXT_PARTS, encode_prompts
+from vcore_stepvideo.conditioning import TEXT_PARTS, encode_prompts, encode_video
 from vcore_stepvideo.denoiser import StepVideoDenoiser, draw
 from vcore_stepvideo.dit import FLOAT32, SIGNAL, StepVideoDiT
 from vcore_stepvideo.spec import CHUNK_FRAMES, CHUNK_LATENTS, SPACE_STRIDE, Spec, StepVideoRequest, WholeChunks
@@ -60,11 +60,13 @@ class StepVideo(FlowModel):
         return Geometry(self._grid(request), dit.num_layers, dit.num_attention_heads, dit.attention_head_dim)
 
     def working_memory(self, request: Request, runtime: Runtime) -> Mapping[str, int]:
+        pixels = request.height * request.width
+        # The encoder is taken to mirror the decoder, and holds all the pixels.
+        encoding = memory.decoder(self.spec.vae, pixels, self.options.encoder_dtype())
         return {
             "dit": memory.dit(self.spec.dit, math.prod(self._grid(request)), runtime.dtype),
-            "decoder": memory.decoder(
-                self.spec.vae, request.height * request.width, self.options.decoder_dtype(runtime)
-            ),
+            "decoder": memory.decoder(self.spec.vae, pixels, self.options.decoder_dtype(runtime)),
+            "vae_encoder": encoding + 16 * request.num_frames * pixels,
         }
 
     def parts(self, runtime: Runtime) -> Mapping[str, Part]:
@@ -79,4 +81,5 @@ class StepVideo(FlowModel):
         }
 
     def stages(self) -> list[Stage]:
-        return [EncodeText(encode_prompts, TEXT_PARTS), Noise(draw=draw), Denoise(StepVideoDenoiser), Decode()]
+        source = EncodeVideo(encode_video, ["vae_encoder"], denoise := Denoise(StepVideoDenoiser))
+        return [EncodeText(encode_prompts, TEXT_PARTS), Noise(draw=draw), source, denoise, Decode()]

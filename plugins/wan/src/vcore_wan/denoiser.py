@@ -25,7 +25,7 @@ class WanDenoiser(Denoiser):
     def __init__(self, state: State, run: Run) -> None:
         super().__init__(state, run)
         self.spec, self.request = spec_of(run.model), cast(WanRequest, run.request)
-        self.image = FirstFrame() if run.model.takes_image == "never" else state[IMAGE]
+        self.image = FirstFrame() if run.model.takes_image == "never" or self.spec.task == "vace" else state[IMAGE]
         self.pinned = None if self.spec.task == "i2v" else self.image.latents
         self._contexts: dict[tuple[int, Branch], Context] = {}
 
@@ -38,10 +38,13 @@ class WanDenoiser(Denoiser):
         return draw(shape, self.run)
 
     def conditioned(self, x: Latents) -> Latents:
+        return self._with_pinned(x)
+
+    def _with_pinned(self, x: Latents) -> Latents:
         return x if self.pinned is None else x.map(with_first_frame, self.pinned)
 
     def __call__(self, x: Latents, sigmas: Sigmas, step: int, branch: Branch) -> Latents:
-        sigma, inputs = sigmas[VIDEO], self.conditioned(x)[VIDEO]
+        sigma, inputs = sigmas[VIDEO], self._with_pinned(x)[VIDEO]
         expert = self.request.expert(step, sigma)
         # The other expert has finished, and its cached keys would take room from this one's weights.
         self._contexts = {key: context for key, context in self._contexts.items() if key[0] == expert}
@@ -53,6 +56,6 @@ class WanDenoiser(Denoiser):
         if self.pinned is not None:
             timesteps[:, 0].zero_()
         elif self.image.latents is not None:
-            inputs = with_channels(inputs, self.image.latents, self.spec.vae)
+            inputs = with_channels(inputs, self.image.latents, self.spec.vae, self.request.last_image is not None)
         attention = self.attention(branch, step, sigma, expert=expert)
         return ByStream({VIDEO: dit(inputs, timesteps, self._contexts[expert, branch], attention)})

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -100,12 +100,16 @@ class Block(nn.Module):
 
 
 class ImageEmbedding(nn.Module):
-    def __init__(self, features: int, width: int) -> None:
+    """`positions` counts the tokens of a first and a last image, if it has embeddings to tell them apart."""
+
+    def __init__(self, features: int, width: int, positions: int | None = None) -> None:
         super().__init__()
+        self.positions = nn.Parameter(torch.zeros(1, positions, features)) if positions else None
         self.norm_in, self.norm_out = nn.LayerNorm(features), nn.LayerNorm(width)
         self.up, self.down = nn.Linear(features, features), nn.Linear(features, width)
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x if self.positions is None else x + self.positions
         hidden = self.up(self.norm_in(x.float()).to(x.dtype))
         return self.norm_out(self.down(F.gelu(hidden)).float()).to(x.dtype)
 
@@ -118,7 +122,7 @@ class WanDiT(DiT):
         self.time_in, self.time_out = nn.Linear(config.freq_dim, width), nn.Linear(width, width)
         self.time_modulation = nn.Linear(width, 6 * width)
         self.text = FeedForward(config.text_dim, width, width)
-        self.image = ImageEmbedding(config.image_dim, width) if config.image_dim else None
+        self.image = ImageEmbedding(config.image_dim, width, config.pos_embed_seq_len) if config.image_dim else None
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.num_layers))
         self.modulation = nn.Parameter(torch.randn(1, 2, width) / width**0.5)
         self.add_norm = AddNorm(width, config.eps)
@@ -139,6 +143,13 @@ class WanDiT(DiT):
         spatial = self.config.attention_head_dim // 6
         pairs = self.config.attention_head_dim // 2 - 2 * spatial, spatial, spatial
         return rope_table(geometry.grid, geometry.first_frame, pairs, 10000, device)
+
+    def passes(
+        self, x: Tensor, time: Tensor, rows: Tensor | None, rope: Tensor, context: Context, attention: Attention
+    ) -> list[Callable[[Tensor], Tensor]]:
+        """Each layer as a function of the tokens, which are `x` before the first."""
+        inputs = time, rows, rope, context, attention
+        return [lambda x, block=block: block(x, *inputs) for block in self.blocks]  # type: ignore[misc]
 
     def forward(
         self, latents: Tensor, timesteps: Tensor, context: Context, attention: Attention, rope: Tensor | None = None
@@ -161,7 +172,7 @@ class WanDiT(DiT):
         time = self.time_out(F.silu(self.time_in(timestep_features(timesteps.view(batch, -1), config.freq_dim))))
         modulation = self.time_modulation(F.silu(time)).unflatten(-1, (6, -1))
 
-        blocks = [lambda x, block=block: block(x, modulation, rows, rope, context, attention) for block in self.blocks]
+        blocks = self.passes(x, modulation, rows, rope, context, attention)
         x = attention.through(blocks, x, {"time_projection": modulation, "time_embedding": time})
         shift, scale = (self.modulation + time[:, :, None]).unbind(2)
         x = attention.leave(self.head(self.add_norm(x, None, None, 1 + scale, shift, rows, patches.dtype)[1]))

@@ -15,6 +15,7 @@ NEGATIVE_PROMPT = (
     "形态畸形的肢体，手指融合，静止不动的画面，杂乱的背景，三条腿，背景人很多，倒着走"
 )
 CAMERA_SHAKE = "镜头晃动，"
+_NEGATIVE_PREFIXES = {"Wan2.1-I2V": CAMERA_SHAKE, "Wan2.1-FLF2V": "镜头切换，"}
 IN_ENGLISH = (
     "Bright tones, overexposed, static, blurred details, subtitles, style, works, paintings, images, static, overall "
     "gray, worst quality, low quality, JPEG compression residue, ugly, incomplete, extra fingers, poorly drawn hands, "
@@ -54,7 +55,7 @@ def _preset(name: str, size: tuple[int, int, int], fps: int, *hub_ids: str, **se
 
 def _wan(name: str, size: tuple[int, int, int], fps: int, steps: int, shift: int, *guidance: float) -> Preset:
     scales = dict(zip(("guidance_scale", "guidance_scale_2"), guidance, strict=False))
-    negative = CAMERA_SHAKE + NEGATIVE_PROMPT if name.startswith("Wan2.1-I2V") else NEGATIVE_PROMPT
+    negative = _NEGATIVE_PREFIXES.get("-".join(name.split("-")[:2]), "") + NEGATIVE_PROMPT
     settings = {"num_inference_steps": steps, "flow_shift": shift, "negative_prompt": negative, **scales}
     return _preset(name.lower(), size, fps, f"Wan-AI/{name}-Diffusers", **settings)
 
@@ -116,6 +117,9 @@ PUBLISHED = (
     Published("i2v", 1, 5120, _wan("Wan2.1-I2V-14B-480P", _480P, 16, 40, 3, 5)),
     Published("i2v", 1, 5120, _wan("Wan2.1-I2V-14B-720P", _720P, 16, 40, 5, 5)),
     Published("i2v", 1, 1536, replace(_FUN_1B, only_by_name=True)),
+    Published("flf2v", 1, 5120, _wan("Wan2.1-FLF2V-14B-720P", _720P, 16, 50, 16, 5)),
+    Published("vace", 1, 1536, _wan("Wan2.1-VACE-1.3B", _480P, 16, 50, 16, 5)),
+    Published("vace", 1, 5120, _wan("Wan2.1-VACE-14B", _720P, 16, 50, 16, 5)),
     Published("t2v", 2, 5120, _wan("Wan2.2-T2V-A14B", _720P, 16, 40, 12, 4, 3)),
     Published("i2v", 2, 5120, _wan("Wan2.2-I2V-A14B", _720P, 16, 40, 5, 3.5, 3.5)),
     Published("ti2v", 1, 3072, _wan("Wan2.2-TI2V-5B", _704P, 24, 50, 5, 5)),

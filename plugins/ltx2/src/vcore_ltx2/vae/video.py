@@ -52,14 +52,14 @@ def upsampler(checkpoint: Checkpoint) -> nn.Module:
 
 
 class Encoder(nn.Module):
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, tiling: bool) -> None:
         super().__init__()
-        self.vae = _vae(checkpoint)
+        self.vae, self.tiling = _vae(checkpoint), tiling
         self.vae.decoder = None
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """[3, height, width] in -1..1 to one latent frame, [1, channels, 1, h, w]."""
-        clip = pixels[None, :, None].to(next(self.parameters()))
+        """[3, frames, height, width] in -1..1 to [1, channels, t, h, w]. A picture is never tiled."""
+        clip, self.vae.use_tiling = pixels[None].to(next(self.parameters())), self.tiling and pixels.shape[1] > 1
         return normalised(self.vae.encode(clip).latent_dist.mode(), self.vae)
 
 

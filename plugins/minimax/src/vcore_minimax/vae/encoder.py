@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from vcore.decoding import encoding_convolutions
 from vcore.runtime import Runtime
+from vcore.stage import Run
 from vcore_minimax.spec import VAEConfig
 from vcore_minimax.vae.decoder import PIXEL_MEAN, PIXEL_STD
 
@@ -24,12 +25,25 @@ def build(config: VAEConfig) -> nn.Module:
     return vae
 
 
-def encode(vae: Any, frames: NDArray[np.uint8], runtime: Runtime) -> Tensor:
-    """[frames, height, width, 3] to normalised latents, [1, channels, frames, h, w]."""
+def _posterior(vae: Any, pixels: Tensor, runtime: Runtime) -> Any:
+    """Of [frames, height, width, 3] in 0..1, which it overwrites."""
     pixel_mean, pixel_std = torch.tensor([PIXEL_MEAN, PIXEL_STD], device=runtime.device)
-    pixels = torch.tensor(frames, device=runtime.device).float().div_(255).sub_(pixel_mean).div_(pixel_std)
     with encoding_convolutions(runtime):
-        posterior = vae.encode(pixels.permute(3, 0, 1, 2)[None]).latent_dist
-    latents = posterior.sample(torch.Generator().manual_seed(_SEED)).half().float()
+        return vae.encode(pixels.sub_(pixel_mean).div_(pixel_std).permute(3, 0, 1, 2)[None]).latent_dist
+
+
+def _normalised(vae: Any, latents: Tensor) -> Tensor:
     mean, std = latents.new_tensor([vae.config.latents_mean, vae.config.latents_std]).view(2, -1, 1, 1, 1)
     return (latents - mean) / std
+
+
+def encode_video(pixels: Tensor, run: Run) -> Tensor:
+    """A clip to start from, as [3, frames, height, width] in -1..1."""
+    vae = run.part("encoder")
+    return _normalised(vae, _posterior(vae, pixels.movedim(0, -1).add(1).div_(2), run.runtime).mode().float())
+
+
+def encode(vae: Any, frames: NDArray[np.uint8], runtime: Runtime) -> Tensor:
+    """[frames, height, width, 3] to normalised latents, [1, channels, frames, h, w]."""
+    posterior = _posterior(vae, torch.tensor(frames, device=runtime.device).float().div_(255), runtime)
+    return _normalised(vae, posterior.sample(torch.Generator().manual_seed(_SEED)).half().float())
