@@ -18,6 +18,7 @@ from vcore.files import atomic_write, check_writable
 # Each is a module with `measure(bench)`. Those that need the whole GPU come first, while this process holds none.
 SUITES = {
     "startup": "cuda",
+    "serve": "cuda",
     "memory": "cuda",
     "stepvideo": "cuda",
     "minimax": "cuda",
@@ -25,6 +26,8 @@ SUITES = {
     "hunyuan": "cuda",
     "wan14b": "cuda",
     "a14b": "cuda",
+    "lora_switch": "cuda",
+    "matrix": "cuda",
     "wan5b": "cuda",
     "causal": "cuda",
     "training": "cuda",
@@ -40,6 +43,7 @@ SUITES = {
     "learning": "cuda",
     "learning_causal": "cuda",
     "demo": "cpu",
+    "serve_load": "cpu",
 }
 PACKAGES = ("vcore-engine", "torch", "triton", "diffusers", "transformers")
 

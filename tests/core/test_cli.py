@@ -357,7 +357,7 @@ def test_a_full_disk_under_stdout_gets_one_message(install, tmp_path, command, u
 @pytest.mark.parametrize(("stream", "code", "made"), [("stdout", 1, 1), ("stderr", 0, 2)])
 def test_a_full_log_loses_no_video(run, monkeypatch, stream, code, made):
     Path("shots.txt").write_text("# a ball\na cube")
-    monkeypatch.setattr("vcore.cli.progress._SECONDS_BETWEEN_LINES", -1)
+    monkeypatch.setattr("vcore.cli.progress.SECONDS_BETWEEN_LINES", -1)
     with Path("/dev/full").open("w") as full, monkeypatch.context() as patch:
         patch.setattr(sys, stream, full)
         assert run("--prompts", "shots.txt")[0] == code

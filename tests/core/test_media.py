@@ -50,9 +50,9 @@ def test_a_png_is_exact(tmp_path):
 
 
 def test_encoding_overlaps_decoding(tmp_path, monkeypatch):
-    encoded, encoder = threading.Event(), write._WRITERS[".mp4"]
+    encoded, encoder = threading.Event(), write.write_movie
     spy = lambda path, frames, *rest: encoder(path, (encoded.set() or frame for frame in frames), *rest)  # noqa: E731
-    monkeypatch.setitem(write._WRITERS, ".mp4", spy)
+    monkeypatch.setattr(write, "write_movie", spy)
 
     def chunks():
         yield CLIP[:1]
@@ -80,7 +80,7 @@ def test_a_full_disk_is_a_plain_error(tmp_path, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setitem(write._WRITERS, ".mp4", full)
+    monkeypatch.setattr(write, "write_movie", full)
     with pytest.raises(VcoreError, match="No space left"):
         write_video(tmp_path / "a.mp4", [CLIP] * 100, SETTINGS)
     assert not list(tmp_path.iterdir())

@@ -36,6 +36,13 @@ def test_each_step_rewrites_it_and_the_video_is_untouched(run, tae, monkeypatch)
     assert {path.name for path in Path().iterdir()} == {"plain.mp4", "tiny.mp4", "a.mp4", "now.mp4"}
 
 
+def test_a_picture_shows_the_first_middle_and_last_frames_through_the_models_decoder(run, monkeypatch):
+    monkeypatch.setattr(preview, "_PATIENCE", 0)
+    assert run("--sampler", "euler", "-o", "a", "--format", "png", "--preview", "now.png")[0] == 0
+    shown = np.hstack([frames(f"a/0000{number}.png")[0] for number in (1, 3, 5)])
+    assert np.abs(frames("now.png")[0].astype(int) - shown).max() <= 1
+
+
 def test_a_causal_model_shows_its_current_block_through_the_runs_decoder(cli, tiny, tae):
     size = ["--height", 32, "--width", 32, "--num-frames", 21, "--set", "model.sampler=causal"]
     code, _, err = cli("run", "a", "-m", tiny(), *size, "--decoder", tae(), "--preview", "now.gif")
@@ -55,11 +62,10 @@ def test_mistakes_are_refused_before_any_work(run, tae):
     Path("mine.mp4").write_text("mine")
     decoder = ["--preview-decoder", tae()]
     for flags, message in (
-        (["--preview", "now.mp4"], "needs a tiny decoder"),
         (decoder, "goes with --preview"),
         ([*decoder, "--preview", "mine.mp4"], "--overwrite"),
         ([*decoder, "--preview", "a.mp4"], "both the video and its preview"),
-        ([*decoder, "--preview", "now.png"], "a PNG holds one frame"),
+        ([*decoder, "--preview", "now.avi"], "must end in"),
         (["--preview-decoder", tae(channels=16), "--preview", "now.mp4"], "4 channels"),
     ):
         code, _, err = run("-o", "a.mp4", *flags)

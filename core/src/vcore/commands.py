@@ -31,6 +31,7 @@ __all__ = [
     "denoise",
     "first_party_packages",
     "flag",
+    "gather",
     "group",
     "identity",
     "on_ranks",
@@ -50,7 +51,7 @@ class Flags:
 
     Words = Annotated[list[str] | None, typer.Argument(metavar="PROMPT", help="Each in quotes.", show_default=False)]
     Prompts = Annotated[str | None, flag("--prompts", metavar="FILE", help="Rows of a .txt, .csv, .json or .jsonl.")]
-    Model = Annotated[str | None, flag("-m", "--model", "--model-path", help="Hub id, folder or name.")]
+    Model = Annotated[str | None, flag("-m", "--model", "--model-path", help="Hub id, folder, name or a DiT's file.")]
     Image = Annotated[str | None, flag("--image", "--image-path", metavar="FILE", help="The first frame.")]
     Seed = Annotated[int | None, flag(help="0 if not given.")]
     Pixels = Annotated[int | None, flag(help="In pixels.")]

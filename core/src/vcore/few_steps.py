@@ -63,6 +63,6 @@ class DMD(LCM):
         self, x: Latents, sigmas: Sequence[Sigmas], velocity: Velocity, noise: Callable[[], Latents]
     ) -> Iterator[Latents]:
         def told(x: Latents, levels: Sigmas, step: int) -> Latents:
-            return velocity(x, levels.map(lambda _: self.timesteps[step] / 1000), step)
+            return velocity(x, levels.map(lambda _: self.timesteps[self.request.first_step + step] / 1000), step)
 
         return super().steps(x, sigmas, told if self.timesteps else velocity, noise)

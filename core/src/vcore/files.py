@@ -150,23 +150,32 @@ def atomic_write(path: Path, overwrite: bool = False) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def check_replaceable(folder: Path, overwrite: bool, ours: Collection[str] | None = None) -> bool:
+    """Whether a folder has contents. Fails if `atomic_folder` would not replace them."""
+    try:
+        names = [entry.name for entry in folder.iterdir()] if os.path.lexists(folder) else []
+    except OSError as error:
+        raise VcoreError(f"cannot write {folder}: {error.strerror or error}") from error
+    if names and not overwrite:
+        raise _exists(folder)
+    if ours is not None and (others := sorted(set(names) - set(ours))):
+        raise VcoreError(f"{folder} holds other files, such as {others[0]}, and is not replaced. Choose another name")
+    return bool(names)
+
+
 @contextmanager
 def atomic_folder(path: Path, overwrite: bool = False, ours: Collection[str] | None = None) -> Iterator[Path]:
     """As `atomic_write`, for a folder. One that holds anything but the names in `ours` is never replaced."""
     path = path.absolute()
     partial, old = (path.with_name(f".vcore-{secrets.token_hex(6)}.{state}") for state in ("partial", "old"))
+    filled = check_replaceable(path, overwrite, ours)
     try:
-        names = [entry.name for entry in path.iterdir()] if os.path.lexists(path) else []
-        if names and not overwrite:
-            raise _exists(path)
-        if ours is not None and (others := sorted(set(names) - set(ours))):
-            raise VcoreError(f"{path} holds other files, such as {others[0]}, and is not replaced. Choose another name")
         partial.mkdir(parents=True)
         yield partial
         for file in filter(Path.is_file, partial.rglob("*")):
             with file.open("rb") as opened:
                 os.fsync(opened.fileno())
-        if names:
+        if filled:
             path.rename(old)
         partial.replace(path)
         shutil.rmtree(old, ignore_errors=True)

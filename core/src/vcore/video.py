@@ -3,10 +3,10 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,14 +15,45 @@ from torch import Tensor
 from vcore.errors import OutOfMemory, VcoreError
 from vcore.files import cache_folder, user_path
 from vcore.media.sound import Sound
-from vcore.media.write import write_video
+from vcore.media.write import Encoding, write_to_file, write_video
 from vcore.stage import Frames
 
 __all__ = ["Stream", "Video"]
 
 
+Name = str | os.PathLike[str]
+File = TypeVar("File", bound=BinaryIO)
+
+
+class _Saved:
+    writes: bool
+    outputs: Mapping[str, Any]
+
+    def _contents(self, path: Path | None) -> tuple[Iterable[Frames], Mapping[str, Any]]:
+        raise NotImplementedError
+
+    @overload
+    def save(self, path: Name, *, overwrite: bool = ..., format: str | None = ..., crf: int | None = ...) -> Path: ...
+    @overload
+    def save(self, path: File, *, format: str | None = ..., crf: int | None = ...) -> File: ...
+    def save(self, path: Any, *, overwrite: bool = False, format: str | None = None, crf: int | None = None) -> Any:
+        """Write to a path, in the format of its suffix, or to an open binary file, by default as an MP4.
+
+        With `format="png"`, a path without that suffix is a folder of frames. What a format cannot hold goes beside it.
+        """
+        named = user_path(path) if isinstance(path, str | os.PathLike) else None
+        chunks, settings = self._contents(named)
+        if not self.writes:
+            deque(chunks, maxlen=0)  # The first rank needs this one's share of the work.
+        elif named:
+            write_video(named, chunks, settings, overwrite, self.outputs, Encoding(format, crf))
+        else:
+            write_to_file(path, chunks, settings, self.outputs, Encoding(format, crf))
+        return named or path
+
+
 @dataclass
-class Video:
+class Video(_Saved):
     """`frames` is uint8 [frames, height, width, 3]. `timings` holds the seconds that each stage took."""
 
     frames: Frames = field(repr=False)
@@ -47,19 +78,14 @@ class Video:
     def sample_rate(self) -> int | None:
         return self.sound.rate if self.sound else None
 
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
-        """Write an MP4, a GIF, or for one frame a PNG, by the suffix. Outputs that it cannot hold go beside it."""
-        settings = {**self.settings, "num_frames": len(self.frames)}
-        return (
-            write_video(Path(path), [self.frames], settings, overwrite, self.outputs)
-            if self.writes
-            else user_path(path)
-        )
+    def _contents(self, path: Path | None) -> tuple[Iterable[Frames], Mapping[str, Any]]:
+        return [self.frames], {**self.settings, "num_frames": len(self.frames)}
 
 
-class Stream:
+class Stream(_Saved):
     """An iterator over chunks of frames. The work happens as they are asked for, and `timings` fills meanwhile.
 
+    `save` encodes each chunk while the next is decoded, and keeps none.
     `outputs` are there once the first chunk is. `rescue` saves the latents that could not be decoded.
     """
 
@@ -71,10 +97,29 @@ class Stream:
         writes: bool = True,
         outputs: Mapping[str, Any] = {},
         rescue: Callable[[OutOfMemory, Path], OutOfMemory] | None = None,
+        send: Callable[[Mapping[str, Any]], None] | None = None,
+        endless: bool = False,
     ) -> None:
+        self._send, self.endless = send, endless
         self._chunks, self.settings, self.timings, self.writes = chunks, settings, timings, writes
         self.outputs, self._rescue, self._started = outputs, rescue, False
         self._latents_stem: Path | None = None
+
+    def send(self, **inputs: Any) -> None:
+        """Steer a causal model from its next block on, as with `keys` or a new `prompt`. Any thread may call this."""
+        if not self._send:
+            raise VcoreError("this stream is not being made here, so it cannot be steered")
+        self._send(inputs)
+
+    def close(self) -> None:
+        """End the stream, and give back the memory that it holds."""
+        self._chunks, self._started = iter(()), True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def __iter__(self) -> Self:
         return self
@@ -94,12 +139,10 @@ class Stream:
             self.settings |= size
         return chunk
 
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
-        """As `Video.save`, but each chunk is encoded while the next is decoded, and none is kept."""
+    def _contents(self, path: Path | None) -> tuple[Iterable[Frames], Mapping[str, Any]]:
+        if self.endless:
+            raise VcoreError("an endless stream cannot be saved. Give num_frames, or keep the frames as they come")
         if self._started:
             raise VcoreError("some frames of this stream have been taken already, so it cannot be saved whole")
-        self._latents_stem = user_path(path).absolute().parent / Path(path).stem
-        if self.writes:
-            return write_video(Path(path), self, self.settings, overwrite, self.outputs)
-        deque(self, maxlen=0)  # The first rank needs this one's share of the work.
-        return user_path(path)
+        self._latents_stem = path and path.absolute().parent / path.stem
+        return self, self.settings

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,18 +13,19 @@ import pydantic
 
 from vcore import parallel
 from vcore._engine.loading import COMPILING_SECONDS, seconds_saved
-from vcore._engine.plan import describe_output, output_names
+from vcore._engine.plan import describe_output, output_names, stages_for
 from vcore._engine.replicas import replicas_for
 from vcore.cli import naming
 from vcore.cli.preview import Preview
-from vcore.cli.progress import showing_progress
+from vcore.cli.progress import SECONDS_BETWEEN_LINES, showing_progress, time_left
 from vcore.cli.prompts import Row, about
 from vcore.cli.ranks import on_ranks
 from vcore.cli.setup import among, make_pipeline, prompt_rows, requests_of
 from vcore.cli.terminal import say, show
 from vcore.errors import VcoreError
 from vcore.files import user_path
-from vcore.media.write import SUFFIXES, check_output
+from vcore.media.comment import SUFFIXES, read_settings
+from vcore.media.write import Encoding, check_output
 from vcore.options import Options
 from vcore.parallel.groups import Group
 from vcore.pipeline import Pipeline
@@ -33,7 +35,9 @@ from vcore.request import Request
 class RunOptions(Options):
     output: str | None = None
     prompts: str | None = None
-    format: Literal["mp4", "gif", "png"] | None = None
+    format: Literal["mp4", "webm", "mov", "gif", "webp", "png"] | None = None
+    crf: int | None = None
+    as_json: bool = pydantic.Field(False, alias="json")
     overwrite: bool = False
     dry_run: bool = False
     preview: str | None = None
@@ -54,16 +58,25 @@ class RunOptions(Options):
         return [{"seed": seed} for seed in dict.fromkeys(self.seed)] if self.seed else [{}]
 
     def suffix(self, pipe: Pipeline, request: Request) -> str:
-        return f".{self.format or ('png' if _output(pipe, request)['num_frames'] == 1 else 'mp4')}"
+        """Empty for a folder of PNGs."""
+        single = _output(pipe, request)["num_frames"] == 1
+        return "" if self.format == "png" and not single else f".{self.format or ('png' if single else 'mp4')}"
+
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding(self.format, self.crf)
+
+
+_OWN = [field.alias or name for name, field in RunOptions.model_fields.items()]
 
 
 def _output(pipe: Pipeline, request: Request) -> dict[str, Any]:
-    return describe_output(request, pipe._engine.components.stages)
+    return {**describe_output(request, stages_for(request, pipe._engine.components)), "bit_depth": request.bit_depth}
 
 
-def _check_output(path: Path, pipe: Pipeline, request: Request, overwrite: bool) -> None:
-    output = _output(pipe, request)
-    check_output(path, output["num_frames"], output["fps"], overwrite, output_names(pipe._engine.components.stages))
+def _check_output(path: Path, pipe: Pipeline, request: Request, overwrite: bool, encoding: Encoding) -> None:
+    outputs = output_names(stages_for(request, pipe._engine.components))
+    check_output(path, _output(pipe, request), overwrite, outputs, encoding)
 
 
 @dataclass(frozen=True)
@@ -77,6 +90,8 @@ class Job:
     pixels: int
     overwrite: bool
     finished: bool = False
+    digest: str | None = None
+    """Recorded in a file that a row names, since its name does not tell what it holds."""
 
 
 def _cost(pipe: Pipeline, request: Request) -> tuple[float, int]:
@@ -85,14 +100,13 @@ def _cost(pipe: Pipeline, request: Request) -> tuple[float, int]:
 
 def _one_job(pipe: Pipeline, settings: Mapping[str, Any], options: RunOptions) -> Job:
     request = pipe.request(**settings)
-    path = user_path(options.output or ".")
-    if not options.output or naming.is_folder(options.output):
-        path = naming.free_name(path, f"{naming.slug(request.prompt)}-{request.seed}", options.suffix(pipe, request))
-    elif options.format and path.suffix.lower() != f".{options.format}":
-        raise VcoreError(f"--format {options.format} disagrees with the name {path}")
-    elif len(options.seeds) > 1:
-        path = path.with_stem(f"{path.stem}-{request.seed}")
-    _check_output(path, pipe, request, options.overwrite)
+    output, suffix = options.output or "./", options.suffix(pipe, request)
+    # A folder of PNGs takes the name itself, unless a slash asks for a place inside it.
+    if naming.is_folder(output) and (suffix or output.endswith(("/", os.sep))):
+        path = naming.free_name(user_path(output), f"{naming.slug(request.prompt)}-{request.seed}", suffix)
+    else:
+        path = naming.with_seed(user_path(output), request.seed if len(options.seeds) > 1 else None)
+    _check_output(path, pipe, request, options.overwrite, options.encoding)
     return Job("", {**settings, "seed": request.seed}, path, *_cost(pipe, request), options.overwrite)
 
 
@@ -100,20 +114,25 @@ def _row_jobs(pipe: Pipeline, rows: list[Row], settings: Mapping[str, Any], opti
     folder = user_path(options.output or "outputs")
     if folder.suffix.lower() in SUFFIXES and not naming.is_folder(options.output or ""):
         raise VcoreError(f"with --prompts, the output is a folder, not {folder}")
-    rows = [
-        Row(row.where, {**seed, **row.settings})
+    seeded = [
+        (Row(row.where, {**seed, **row.settings}), seed.get("seed") if len(options.seeds) > 1 else None)
         for row in rows
         for seed in ([{}] if "seed" in row.settings else options.seeds)
     ]
-    names, jobs = naming.RowNames(folder, pipe, options.overwrite), []
-    for number, (row, request) in enumerate(requests_of(pipe, rows, settings), 1):
-        path, finished = names.name(number, request, "seed" in row.settings, options.suffix(pipe, request))
-        overwrite = options.overwrite or naming.is_empty(path)
-        if not finished:
-            with about(row.where):
-                _check_output(path, pipe, request, overwrite)
+    given = [(row.settings.pop("output", None), seed) for row, seed in seeded]
+    names, jobs = naming.RowNames(folder, pipe, options.overwrite, options.crf), []
+    for number, (row, request) in enumerate(requests_of(pipe, (row for row, _ in seeded), settings), 1):
+        (name, seed), suffix, digest = given[number - 1], options.suffix(pipe, request), None
+        with about(row.where):
+            if name in (None, ""):
+                path, finished = names.name(number, request, "seed" in row.settings, suffix)
+            else:
+                path, finished, digest = names.given(name, seed, request, "seed" in row.settings, suffix)
+            overwrite = options.overwrite or naming.is_empty(path)
+            if not finished:
+                _check_output(path, pipe, request, overwrite, options.encoding)
         own = {**settings, **row.settings, "seed": request.seed}
-        jobs.append(Job(row.where, own, path, *_cost(pipe, request), overwrite, finished))
+        jobs.append(Job(row.where, own, path, *_cost(pipe, request), overwrite, finished, digest))
     return jobs
 
 
@@ -158,28 +177,40 @@ def _preview(pipe: Pipeline, jobs: list[Job], values: Mapping[str, Any], options
         if options.preview_decoder:
             raise VcoreError("--preview-decoder goes with --preview FILE")
         return None
-    if not (decoder := options.preview_decoder or pipe._engine.components.options.decoder):
-        raise VcoreError("--preview needs a tiny decoder, such as taew2_1.pth: give --preview-decoder or --decoder")
+    decoder = options.preview_decoder or pipe._engine.components.options.decoder
     if (path := user_path(options.preview)).resolve() in (job.path.resolve() for job in jobs):
         raise VcoreError(f"{path} cannot be both the video and its preview")
     for request in (pipe.request(**job.settings) for job in jobs):
-        check_output(path, request.num_frames, request.fps, options.overwrite)
+        check_output(path, {"num_frames": 1, "fps": request.fps}, options.overwrite)
     return None if parallel.rank() else Preview(path, decoder, values, pipe)
 
 
-def _make(pipe: Pipeline, jobs: list[Job], timings: dict[str, float], replicas: int, preview: Preview | None) -> None:
+def _as_json(job: Job, settings: Any, timings: Mapping[str, float]) -> str:
+    return json.dumps({"output": str(job.path), "skipped": job.finished, "settings": settings, "timings": timings})
+
+
+def _make(
+    pipe: Pipeline,
+    jobs: list[Job],
+    timings: dict[str, float],
+    replicas: int,
+    preview: Preview | None,
+    options: RunOptions,
+) -> None:
     """As many videos at a time as there are replicas."""
     started, lines = time.perf_counter(), []
     with about("; ".join(job.where for job in jobs if job.where)), showing_progress("prompt") as callback:
         callback = preview.after(callback, pipe.request(**jobs[0].settings).fps) if preview else callback
         for job, stream in zip(jobs, pipe.streams([job.settings for job in jobs], callback=callback), strict=True):
             started = time.perf_counter() - sum(stream.timings.values()) if replicas > 1 else started
-            stream.save(job.path, overwrite=job.overwrite)
+            stream.settings |= {"digest": job.digest} if job.digest else {}
+            stream.save(job.path, overwrite=job.overwrite, format=options.format, crf=options.crf)
             timings |= {**stream.timings, "write": time.perf_counter() - started - sum(stream.timings.values())}
             if stream.writes:
                 plan, times = stream.settings, ", ".join(f"{name} {seconds:.1f} s" for name, seconds in timings.items())
                 kernel = f"{plan['attention']} attention on {plan['attention_kernel']}, {plan['kernels']} layers"
-                lines.append(f"{times} | {kernel} | seed {plan['seed']} | {job.path}")
+                line = f"{times} | {kernel} | seed {plan['seed']} | {job.path}"
+                lines.append(_as_json(job, plan, timings) if options.as_json else line)
             timings = {}
     for line in lines:
         show(line)
@@ -187,11 +218,11 @@ def _make(pipe: Pipeline, jobs: list[Job], timings: dict[str, float], replicas: 
 
 def _run(values: Mapping[str, Any], options: RunOptions, ranks: int, world: Group) -> None:
     started = time.perf_counter()
-    pipe, settings = make_pipeline(values, RunOptions.model_fields, num_gpus=1)
+    pipe, settings = make_pipeline(values, _OWN, num_gpus=1)
 
     def plan() -> list[Job]:
         if options.prompts:
-            return _row_jobs(pipe, prompt_rows(options.prompts, pipe, settings), settings, options)
+            return _row_jobs(pipe, prompt_rows(options.prompts, pipe, settings, ["output"]), settings, options)
         return [_one_job(pipe, {**settings, **seed}, options) for seed in options.seeds]
 
     jobs = world.by_first(plan)
@@ -204,7 +235,7 @@ def _run(values: Mapping[str, Any], options: RunOptions, ranks: int, world: Grou
     replicas = replicas_for(len(waiting), max(ranks // (sp_size or 1), 1)) if whole else 1
     if unfused or ranks > 1 or sp_size:
         values = {**values, "kernels": "torch"} if unfused else values
-        pipe, _ = make_pipeline(values, RunOptions.model_fields, num_gpus=ranks, sp_size=sp_size, dp_size=replicas)
+        pipe, _ = make_pipeline(values, _OWN, num_gpus=ranks, sp_size=sp_size, dp_size=replicas)
     if pipe.checkpoint.notice:
         say(pipe.checkpoint.notice)
     if pipe.fast:
@@ -215,6 +246,9 @@ def _run(values: Mapping[str, Any], options: RunOptions, ranks: int, world: Grou
 
     if len(waiting) < len(jobs):
         say(f"skipping {len(jobs) - len(waiting)} of {len(jobs)} videos, which are finished")
+    for job in jobs:
+        if job.finished and options.as_json:
+            show(_as_json(job, read_settings(job.path), {}))
     if waiting:
         # The largest video is the one that a cap would refuse, and that should come before any work.
         pipe.memory(pipe.request(**max(waiting, key=lambda job: job.pixels).settings))
@@ -224,14 +258,16 @@ def _run(values: Mapping[str, Any], options: RunOptions, ranks: int, world: Grou
             pipe.check_files()  # Outside the progress display, since a download draws its own.
         with showing_progress("load") as callback:
             pipe.load_weights(first, callback=callback)
+    loaded = time.perf_counter()
     for at in range(0, len(waiting), replicas):
-        timings = {} if at else {"load": time.perf_counter() - started}
-        _make(pipe, waiting[at : at + replicas], timings, replicas, preview)
+        if at and (left := (time.perf_counter() - loaded) / at * (len(waiting) - at)) > SECONDS_BETWEEN_LINES:
+            say(f"video {at + 1} of {len(waiting)}, {time_left(left)}")
+        _make(pipe, waiting[at : at + replicas], {} if at else {"load": loaded - started}, replicas, preview, options)
     return None
 
 
 def run_jobs(values: Mapping[str, Any]) -> None:
-    options = RunOptions.parse(among(values, RunOptions.model_fields), "vcore run")
+    options = RunOptions.parse(among(values, _OWN), "vcore run")
     # As in FastVideo, --sp-size alone asks for that many ranks.
     asked = options.num_gpus or (options.sp_size if parallel.world_size() == 1 else None)
     ranks = asked or parallel.world_size()

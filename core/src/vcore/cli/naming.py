@@ -7,12 +7,12 @@ import os
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from vcore.errors import VcoreError
 from vcore.files import user_path
-from vcore.media.comment import read_settings
+from vcore.media.comment import SUFFIXES, read_settings
 from vcore.pipeline import Pipeline
 from vcore.request import Request
 
@@ -61,6 +61,11 @@ def free_name(folder: Path, stem: str, ending: str) -> Path:
     return next(path for path in names if not os.path.lexists(path))
 
 
+def with_seed(path: Path, seed: int | None) -> Path:
+    suffix = path.suffix if path.suffix.lower() in SUFFIXES else ""
+    return path if seed is None else path.with_name(f"{path.name.removesuffix(suffix)}-{seed}{suffix}")
+
+
 def is_empty(path: Path) -> bool:
     return path.is_file() and not path.is_symlink() and not path.stat().st_size
 
@@ -73,8 +78,9 @@ def _holds(path: Path, settings: Mapping[str, Any]) -> bool:
 class RowNames:
     """Names that end in a digest of what was asked for, so a finished row is recognised even if rows have moved."""
 
-    def __init__(self, folder: Path, pipe: Pipeline, overwrite: bool) -> None:
+    def __init__(self, folder: Path, pipe: Pipeline, overwrite: bool, crf: int | None = None) -> None:
         self._folder, self._pipe, self._overwrite = folder, pipe, overwrite
+        self._quality, self._given = "" if crf is None else f" crf {crf}", set[str]()
         self._digests, self._seen = {True: pipe.digests(), False: pipe.digests(["seed"])}, Counter[str]()
         try:
             files = sorted(folder.iterdir()) if folder.is_dir() else []
@@ -84,14 +90,30 @@ class RowNames:
         for path in files:
             self._existing[path.name.rpartition("-")[2]].append(path)
 
+    def given(
+        self, name: object, seed: int | None, request: Request, seeded: bool, suffix: str
+    ) -> tuple[Path, bool, str]:
+        """The file that a row names, whether it is finished, and the digest that tells so."""
+        inner = Path(str(name).replace("\\", "/"))
+        if not isinstance(name, str | int) or PureWindowsPath(inner).anchor or ".." in inner.parts or not inner.name:
+            raise VcoreError(f"the output is a name inside the folder of -o, not {name!r}")
+        whole = inner if inner.suffix.lower() in SUFFIXES else inner.with_name(inner.name + suffix)
+        path = with_seed(self._folder / whole, seed)
+        # Most desktop file systems ignore case.
+        if (key := unicodedata.normalize("NFC", str(path)).casefold()) in self._given:
+            raise VcoreError(f"an earlier row writes {path} too")
+        self._given.add(key)
+        digest = hashlib.sha256((self._digests[seeded](request) + self._quality).encode()).hexdigest()
+        return path, _holds(path, {"digest": digest}) and not self._overwrite, digest
+
     def name(self, number: int, request: Request, seeded: bool, suffix: str) -> tuple[Path, bool]:
         """The row's file, and whether it is finished. Another file under its name is kept, unless it is empty."""
-        text = self._digests[seeded](request)
+        text = self._digests[seeded](request) + self._quality
         self._seen[text] += 1
         ending = hashlib.sha256(f"{text}{self._seen[text]}".encode()).hexdigest()[:12] + suffix
         found, own = (
             self._existing[ending],
-            type(request).model_fields.keys() - {*request.inputs(), *([] if seeded else ["seed"])},
+            type(request).model_fields.keys() - {"lora", *request.inputs(), *([] if seeded else ["seed"])},
         )
         settings = {
             name: value for name, value in self._pipe.describe(request).items() if name in own - {"height", "width"}

@@ -1,12 +1,17 @@
 """`vcore run --preview`: the estimate of the finished video, written again and again while it is denoised."""
 
+import itertools
 import logging
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from vcore.errors import VcoreError
+from vcore.media.write import write_video
 from vcore.pipeline import Pipeline
 from vcore.stage import Progress
 
@@ -17,12 +22,22 @@ _PATIENCE = 4
 
 
 class Preview:
-    def __init__(self, path: Path, decoder: str | Path, values: Mapping[str, Any], pipe: Pipeline) -> None:
-        """It decodes in a pipeline of its own, which loads nothing but the tiny decoder."""
+    def __init__(self, path: Path, decoder: str | Path | None, values: Mapping[str, Any], pipe: Pipeline) -> None:
+        """It decodes in a pipeline of its own, which loads nothing but the tiny decoder or else the model's."""
         shared = {name: values.get(name) for name in ("model", "revision", "model_options", "sampler")}
         shared |= {"device": pipe.runtime.device, "dtype": pipe.runtime.dtype, "attention": pipe.attention[1]}
         self._pipe = Pipeline(**shared, decoder=decoder, num_gpus=1)
         self.path, self._due = path, 0.0
+
+    def _write(self, latents: Tensor, fps: float) -> None:
+        stream = self._pipe.decode(latents, fps=fps)
+        stream._rescue = None  # An estimate's latents are not worth a file if memory runs out.
+        if self.path.suffix.lower() != ".png":
+            stream.save(self.path, overwrite=True)
+            return
+        last = stream.settings["num_frames"] - 1
+        shown = [frame for at, frame in enumerate(itertools.chain.from_iterable(stream)) if at in (0, last // 2, last)]
+        write_video(self.path, [np.hstack(shown)[None]], {"num_frames": 1, "fps": fps}, overwrite=True)
 
     def after(self, callback: Callable[[Progress], None], fps: float) -> Callable[[Progress], None]:
         def both(progress: Progress) -> None:
@@ -31,9 +46,7 @@ class Preview:
                 self._pipe.runtime.synchronize()  # The step's own time is not the preview's.
                 started = time.monotonic()
                 try:
-                    stream = self._pipe.decode(progress.latents, fps=fps)
-                    stream._rescue = None  # An estimate's latents are not worth a file if memory runs out.
-                    stream.save(self.path, overwrite=True)
+                    self._write(progress.latents, fps)
                 except VcoreError as error:  # The video matters more.
                     log.warning(f"no preview: {error}")
                 self._due = time.monotonic() + _PATIENCE * (time.monotonic() - started)

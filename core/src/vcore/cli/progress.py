@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 
 import rich.console
 import rich.progress
@@ -11,7 +12,11 @@ from vcore import parallel
 from vcore.cli.terminal import try_to_say
 from vcore.stage import Progress
 
-_SECONDS_BETWEEN_LINES = 10
+SECONDS_BETWEEN_LINES = 10
+
+
+def time_left(seconds: float) -> str:
+    return f"{timedelta(seconds=round(seconds))} left"
 
 
 @contextmanager
@@ -26,6 +31,7 @@ def showing_progress(title: str) -> Iterator[Callable[[Progress], None]]:
         rich.progress.TimeRemainingColumn(),
     )
     bars = rich.progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    bars.speed_estimate_period = 3600  # A large model's step outlasts the usual half minute.
     waiting = bars.add_task(title, total=None)
     tasks: dict[str, rich.progress.TaskID] = {}
     last_line = time.monotonic()
@@ -36,9 +42,10 @@ def showing_progress(title: str) -> Iterator[Callable[[Progress], None]]:
             bars.update(waiting, visible=False)
             tasks[progress.stage] = bars.add_task(progress.stage, total=progress.total)
         bars.update(tasks[progress.stage], completed=progress.done, total=progress.total)
-        if not console.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+        if not console.is_terminal and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
-            try_to_say(f"{progress.stage} {progress.done}/{progress.total}")
+            left = bars.tasks[tasks[progress.stage]].time_remaining
+            try_to_say(f"{progress.stage} {progress.done}/{progress.total}" + (f", {time_left(left)}" if left else ""))
 
     bars.start()
     try:

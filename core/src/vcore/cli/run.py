@@ -17,13 +17,22 @@ def run(
     ] = None,
     model: Flags.Model = None,
     output: Annotated[
-        str | None, flag("-o", "--output", "--output-path", metavar="PATH", help="An .mp4, .gif or .png, or a folder.")
+        str | None, flag("-o", "--output", "--output-path", metavar="PATH", help="A video or a picture, or a folder.")
     ] = None,
     prompt: Annotated[str | None, flag("--prompt", help="The same as PROMPT.")] = None,
     prompts: Annotated[
         str | None, flag("--prompts", metavar="FILE", help="One video a row of a .txt, .csv, .json or .jsonl.")
     ] = None,
     image: Flags.Image = None,
+    last_image: Annotated[str | None, flag(metavar="FILE", help="The last frame.")] = None,
+    video: Annotated[str | None, flag(metavar="FILE", help="A clip to make anew, or VACE's control video.")] = None,
+    strength: Annotated[float | None, flag(help="How much of --video to change, up to 1.")] = None,
+    extend: Annotated[str | None, flag(metavar="CLIP", help="Go on from this clip's end, and write both.")] = None,
+    then: Annotated[list[str] | None, flag(metavar="PROMPT", help="A further shot. Repeat for a long video.")] = None,
+    mask: Annotated[str | None, flag(metavar="FILE", help="For VACE: white where --video is to change.")] = None,
+    reference_images: Annotated[
+        list[str] | None, flag("--reference-image", "--reference-images", metavar="FILE", help="For VACE: a subject.")
+    ] = None,
     negative_prompt: Annotated[str | None, flag(help="What to steer away from.")] = None,
     seed: Annotated[list[int] | None, flag(help="Random if not given. Repeat for a video each.")] = None,
     height: Flags.Pixels = None,
@@ -42,11 +51,18 @@ def run(
     flow_shift: Flags.FlowShift = None,
     attention: Annotated[str | None, flag(metavar="NAME", help="Attention backend; see `vcore plugins`.")] = None,
     lora: Annotated[
-        list[str] | None, flag("--lora", "--lora-path", metavar="FILE[:STRENGTH][@EXPERT]", help="Repeat to stack.")
+        list[str] | None,
+        flag("--lora", "--lora-path", metavar="FILE[:STRENGTH][@EXPERT]", help="A file or a hub id. Repeat to stack."),
     ] = None,
     allow_unmatched: Annotated[bool | None, flag("--allow-unmatched", help="Skip a LoRA's unmatched keys.")] = None,
     transformer: Annotated[str | None, flag(metavar="FILE", help="One safetensors file for the DiT's weights.")] = None,
     transformer_2: Annotated[str | None, flag(metavar="FILE", help="The same for a second expert.")] = None,
+    text_encoder: Annotated[str | None, flag(metavar="FILE", help="One file for the text encoder's weights.")] = None,
+    text_encoder_2: Annotated[str | None, flag(metavar="FILE", help="The same for a second one.")] = None,
+    image_encoder: Annotated[str | None, flag(metavar="FILE", help="The same for CLIP's vision model.")] = None,
+    vae: Annotated[str | None, flag(metavar="FILE", help="The same for the VAE.")] = None,
+    models_dir: Annotated[str | None, flag(metavar="FOLDER", help="ComfyUI's models folder, to find files in.")] = None,
+    variant: Annotated[str | None, flag(metavar="NAME", help="Of diffusers' weight files, such as fp16.")] = None,
     decoder: Annotated[str | None, flag(metavar="FILE", help="A tiny decoder, such as taew2_1.pth; lossy.")] = None,
     max_memory: Flags.MaxMemory = None,
     placement: Annotated[str | None, flag(help="auto, resident, turns, streamed or sharded.")] = None,
@@ -66,9 +82,12 @@ def run(
         list[str] | None, flag("--set", metavar="NAME=VALUE", help="Any setting, such as model.vae_dtype=float32.")
     ] = None,
     config: Flags.Config = None,
-    preview: Annotated[str | None, flag(metavar="FILE", help="An .mp4 or .gif to rewrite as the steps go.")] = None,
-    preview_decoder: Annotated[str | None, flag(metavar="FILE", help="Its tiny decoder, if not --decoder.")] = None,
-    format: Annotated[str | None, flag(help="mp4, gif or png, for files that vcore names.")] = None,
+    preview: Annotated[str | None, flag(metavar="FILE", help="A .png or a video to rewrite as the steps go.")] = None,
+    preview_decoder: Annotated[str | None, flag(metavar="FILE", help="A tiny decoder, to make it quicker.")] = None,
+    format: Annotated[str | None, flag(help="mp4, webm, mov, gif, webp, or png for a folder of frames.")] = None,
+    crf: Annotated[int | None, flag(help="Quality of an .mp4 or .webm; lower is better and larger.")] = None,
+    bit_depth: Annotated[int | None, flag(help="8, or 10 for an .mp4 or .mov.")] = None,
+    json: Annotated[bool | None, flag("--json", help="Print a line of JSON for each video.")] = None,
     overwrite: Annotated[bool | None, flag("--overwrite", help="Replace existing files.")] = None,
     dry_run: Annotated[bool | None, flag("--dry-run", help="Check everything and print the plan.")] = None,
 ) -> None:
@@ -87,7 +106,7 @@ def run(
     values = gather(config or (), flags, assignments or ())
     if values.get("prompt") and values.get("prompts"):
         raise VcoreError("give a prompt or --prompts, not both")
-    if not str(values.get("prompt") or "").strip() and not values.get("prompts"):
+    if not str(values.get("prompt") or "").strip() and not any(map(values.get, ("prompts", "image", "actions"))):
         raise VcoreError('give a prompt, as in: vcore run "a red ball bouncing in the snow"')
 
     from vcore.cli.jobs import run_jobs

@@ -1,95 +1,68 @@
-"""Writes frames as MP4, GIF or PNG, encoding on another thread while more frames are being made."""
+"""Writes frames as a video, an animation or pictures, encoding on another thread while more frames are being made."""
 
+import io
 import itertools
 import json
 import logging
 import queue
+import re
+import shutil
+import tempfile
 import wave
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from fractions import Fraction
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, PngImagePlugin
 
-from vcore.errors import VcoreError
-from vcore.files import atomic_write, check_writable, user_path
-from vcore.media.sound import Sound, encode_sound
+from vcore.errors import VcoreError, listing
+from vcore.files import atomic_folder, atomic_write, check_replaceable, check_writable, user_path
+from vcore.media._encoders import CODECS, PICTURES, Pixels, write_movie
+from vcore.media.comment import SUFFIXES
+from vcore.media.sound import Sound
 
-__all__ = ["write_video"]
+__all__ = ["Encoding", "write_to_file", "write_video"]
 
 log = logging.getLogger("vcore")
 
 METADATA_VERSION = 2
 MAX_GIF_FPS = 50
-_BT709, _LIMITED_RANGE = 1, 1
-
-Pixels = NDArray[np.uint8]
 
 
-def _write_mp4(path: Path, frames: Iterator[Pixels], fps: float, comment: str, sound: Sound | None) -> None:
-    import av
-    from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
+@dataclass(frozen=True)
+class Encoding:
+    """Without a `format`, the suffix decides. With "png", a name that does not end in it is a folder of frames."""
 
-    # Without accurate rounding, FFmpeg's conversion darkens every frame by a level or two.
-    careful = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP
-    reformatter = VideoReformatter()
-    with av.open(str(path.absolute()), "w", format="mp4", options={"movflags": "+faststart"}) as container:
-        container.metadata["comment"] = comment
-        # Without cpu-independent, x264's choices can depend on stale memory, and equal frames give different files.
-        options = {"crf": "17", "preset": "veryfast", "x264-params": "cpu-independent=1"}
-        stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
-        codec = stream.codec_context
-        codec.pix_fmt, codec.color_range, codec.thread_type = "yuv420p", _LIMITED_RANGE, "FRAME"
-        codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
-        packets = deque(encode_sound(container, sound, "aac") if sound else ())
-        for number, pixels in enumerate(frames):
-            if number == 0:
-                height, width = codec.height, codec.width = pixels.shape[:2]
-                if height % 2 or width % 2:
-                    raise VcoreError(f"an MP4's height and width must be even, not {height} x {width}")
-            frame = reformatter.reformat(
-                av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24"),
-                format="yuv420p",
-                dst_colorspace=Colorspace.ITU709,
-                dst_color_range=_LIMITED_RANGE,
-                interpolation=careful,
-            )
-            frame.pts = number
-            container.mux(stream.encode(frame))
-            while packets and packets[0].pts * packets[0].time_base < number / fps:
-                container.mux(packets.popleft())
-        container.mux([*stream.encode(), *packets])
+    format: str | None = None
+    crf: int | None = None
+
+    def format_of(self, path: Path) -> str:
+        suffix = path.suffix.lower()
+        if self.format is not None and f".{self.format}" not in SUFFIXES:
+            raise VcoreError(f"the format is one of {listing(x[1:] for x in SUFFIXES)}, not {self.format!r}")
+        if suffix not in SUFFIXES and self.format != "png":
+            raise VcoreError(f"cannot write {path}: the name must end in {', '.join(SUFFIXES)}")
+        if suffix in SUFFIXES and self.format not in (None, suffix[1:]):
+            raise VcoreError(f"the format {self.format} disagrees with the name {path}")
+        return self.format or suffix[1:]
 
 
-def _write_gif(path: Path, frames: Iterator[Pixels], fps: float, comment: str, sound: Sound | None) -> None:
-    first, *rest = (Image.fromarray(pixels).quantize(method=Image.Quantize.MEDIANCUT) for pixels in frames)
-    # A GIF counts hundredths of a second. Rounding the times, not the gaps, keeps the clip's length.
-    gaps = np.diff(np.round(np.arange(len(rest) + 2) * 100 / fps)).astype(int) * 10
-    duration = gaps.tolist() if rest else int(gaps[0])
-    first.save(path, "GIF", save_all=True, append_images=rest, duration=duration, loop=0, comment=comment)
+def _is_folder(path: Path) -> bool:
+    return path.suffix.lower() not in SUFFIXES
 
 
-def _write_png(path: Path, frames: Iterator[Pixels], fps: float, comment: str, sound: Sound | None) -> None:
-    [pixels] = frames
-    info = PngImagePlugin.PngInfo()
-    info.add_text("comment", comment)
-    Image.fromarray(pixels).save(path, "PNG", pnginfo=info)
-
-
-_WRITERS = {".mp4": _write_mp4, ".gif": _write_gif, ".png": _write_png}
-SUFFIXES = tuple(_WRITERS)
+def _frames_in(folder: Path) -> list[str]:
+    return [path.name for path in folder.glob("*.png") if re.fullmatch(r"\d{5,}", path.stem)]
 
 
 def _beside(path: Path, outputs: Iterable[str]) -> dict[str, Path]:
     """The file of each output that the video cannot hold."""
-    apart = [name for name in outputs if name != "sound" or path.suffix.lower() != ".mp4"]
-    return {name: path.with_suffix(".wav" if name == "sound" else f".{name}.npy") for name in apart}
+    apart = [name for name in outputs if name != "sound" or path.suffix.lower()[1:] not in CODECS]
+    stem = path.absolute().name if _is_folder(path) else path.stem
+    return {name: path.parent / (stem + (".wav" if name == "sound" else f".{name}.npy")) for name in apart}
 
 
 def _write_output(path: Path, value: Any) -> None:
@@ -101,17 +74,35 @@ def _write_output(path: Path, value: Any) -> None:
             return sound.writeframes((value.samples.T.clip(-1, 1) * 32767).round().astype("<i2").tobytes())
 
 
-def check_output(path: Path, num_frames: int, fps: float, overwrite: bool = False, outputs: Iterable[str] = ()) -> None:
+def check_output(
+    path: Path,
+    settings: Mapping[str, Any],
+    overwrite: bool = False,
+    outputs: Iterable[str] = (),
+    encoding: Encoding = Encoding(),
+) -> None:
     """Fail now if `write_video` would fail later."""
-    suffix = path.suffix.lower()
-    if suffix not in _WRITERS:
-        raise VcoreError(f"cannot write {path}: the name must end in .mp4, .gif or, for one frame, .png")
-    if suffix == ".png" and num_frames != 1:
-        raise VcoreError(f"cannot write {path}: a PNG holds one frame, not {num_frames}. Use .mp4 or .gif")
-    if suffix == ".gif" and fps > MAX_GIF_FPS:
+    format, num_frames, fps, crf = encoding.format_of(path), settings["num_frames"], settings["fps"], encoding.crf
+    if format == "png" and num_frames != 1 and not _is_folder(path):
+        advice = "Use .mp4, or a folder with the format png"
+        raise VcoreError(f"cannot write {path}: a PNG holds one frame, not {num_frames}. {advice}")
+    if format == "gif" and fps > MAX_GIF_FPS:
         raise VcoreError(f"cannot write {path}: a GIF plays at most {MAX_GIF_FPS} frames a second, not {fps:g}")
-    for file in (path, *_beside(path, outputs).values()):
+    if settings.get("bit_depth") == 10 and 10 not in CODECS.get(format, {}):
+        raise VcoreError(f"cannot write {path}: 10 bits need .mp4 or .mov")
+    if crf is not None:
+        if format not in CODECS or not (limits := CODECS[format][8].crf):
+            raise VcoreError(f"cannot write {path}: crf is for .mp4 and .webm")
+        if not isinstance(crf, int) or not 0 <= crf <= limits[1]:
+            raise VcoreError(f"crf is a whole number from 0 to {limits[1]} for .{format}, not {crf!r}")
+    if _is_folder(path):
+        check_replaceable(path, overwrite, _frames_in(path))
+    for file in (path / "00001.png" if _is_folder(path) else path, *_beside(path, outputs).values()):
         check_writable(file, overwrite)
+
+
+def _claim(path: Path, overwrite: bool) -> AbstractContextManager[Path]:
+    return atomic_folder(path, overwrite, _frames_in(path)) if _is_folder(path) else atomic_write(path, overwrite)
 
 
 class _Abandoned(Exception):
@@ -124,16 +115,18 @@ def write_video(
     settings: Mapping[str, Any],
     overwrite: bool = False,
     outputs: Mapping[str, Any] = {},
+    encoding: Encoding = Encoding(),
 ) -> Path:
-    """Write chunks of uint8 [frames, height, width, 3], whole or not at all.
+    """Write chunks of uint8 [frames, height, width, 3], or uint16 with a `bit_depth` of 10, whole or not at all.
 
     `settings` holds `fps` and `num_frames`, and is stored as JSON in the file's comment. It and the values of `outputs`
-    are read once the first chunk has come. An MP4 holds the "sound", and other outputs go beside the file.
+    are read once the first chunk has come. A video holds the "sound", and other outputs go beside the file.
     """
     path = user_path(path)
-    check_output(path, settings["num_frames"], settings["fps"], overwrite, outputs)
+    check_output(path, settings, overwrite, outputs, encoding)
+    format = encoding.format_of(path)
     if apart := _beside(path, outputs).get("sound"):
-        log.warning(f"a {path.suffix[1:].upper()} holds no sound, so that goes to {apart.name}. An MP4 holds both")
+        log.warning(f"a {format.upper()} holds no sound, so that goes to {apart.name}. An MP4 holds both")
     waiting: queue.Queue[Pixels | None] = queue.Queue(32)
     abandoned = False
 
@@ -146,28 +139,54 @@ def write_video(
         raise _Abandoned
 
     def send(chunk: Pixels | None) -> None:
-        while not encoding.done():
+        while not work.done():
             with suppress(queue.Full):
                 return waiting.put(chunk, timeout=0.1)
-        encoding.result()
+        work.result()
 
     with ExitStack() as stack:
         # Every name is claimed before the work starts, so a file that appears meanwhile loses nothing.
         others = {name: stack.enter_context(atomic_write(x, overwrite)) for name, x in _beside(path, outputs).items()}
-        partial, pool = stack.enter_context(atomic_write(path, overwrite)), stack.enter_context(ThreadPoolExecutor(1))
+        partial, pool = stack.enter_context(_claim(path, overwrite)), stack.enter_context(ThreadPoolExecutor(1))
         chunks = iter(chunks)
         chunks = itertools.chain(list(itertools.islice(chunks, 1)), chunks)
         comment = json.dumps({"vcore": METADATA_VERSION, **settings})
         for name, file in others.items():
             _write_output(file, outputs[name])
-        encoding = pool.submit(
-            _WRITERS[path.suffix.lower()], partial, frames(), settings["fps"], comment, outputs.get("sound")
-        )
+        given = partial, frames(), settings["fps"], comment
+        if format in CODECS:
+            codec = CODECS[format][settings.get("bit_depth") or 8]
+            work = pool.submit(write_movie, *given, format, codec, encoding.crf, outputs.get("sound"))
+        else:
+            work = pool.submit(PICTURES[format], *given)
         try:
             for chunk in chunks:
                 send(chunk)
             send(None)
-            encoding.result()
+            work.result()
         finally:
             abandoned = True
     return path
+
+
+def write_to_file(
+    file: BinaryIO,
+    chunks: Iterable[Pixels],
+    settings: Mapping[str, Any],
+    outputs: Mapping[str, Any],
+    encoding: Encoding,
+) -> None:
+    """As `write_video`, by default an MP4, to an open file that need not seek. It gets nothing unless all went well."""
+    if isinstance(file, io.TextIOBase) or not hasattr(file, "write"):
+        raise VcoreError(f"a video goes to a path or to a file opened with 'wb', not to {type(file).__name__}")
+    name = getattr(file, "name", None)
+    suffix = Path(name).suffix.lower() if isinstance(name, str) else ""
+    format = encoding.format or (suffix[1:] if suffix in SUFFIXES else "mp4")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"video.{format}")
+        if apart := _beside(path, outputs):
+            raise VcoreError(
+                f"{format.upper()} cannot hold the {listing(apart)}. Save to a path, to get it beside the file"
+            )
+        with write_video(path, chunks, settings, False, outputs, Encoding(format, encoding.crf)).open("rb") as whole:
+            shutil.copyfileobj(whole, file)
