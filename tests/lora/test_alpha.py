@@ -95,7 +95,7 @@ def test_a_header_that_cannot_be_followed_is_refused(pipe, tmp_path, header, mes
         pipe.set_lora(file)
 
 
-@pytest.mark.parametrize(("key", "method"), [("lokr_w1", "LoKr"), ("hada_w1_a", "LoHa"), ("lora_mid.weight", "LoCon")])
+@pytest.mark.parametrize(("key", "method"), [("lokr_t2", "LoKr"), ("hada_t1", "LoHa"), ("lora_mid.weight", "LoCon")])
 def test_other_methods_are_refused_by_name(pipe, tiny, tmp_path, key, method):
     pairs = factors(base_weights(tiny()), [LAYER])
     file = save(tmp_path / "a.safetensors", pairs, extra={f"transformer.proj_out.{key}": torch.ones(2, 2)})

@@ -1,8 +1,8 @@
 """The loadable parts of a model: DiTs, encoders, decoders and tokenizers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from vcore.checkpoint import Checkpoint, read_weights
+from vcore.checkpoint._pickled import Mapped
 from vcore.errors import VcoreError, listing
 from vcore.files import LFS_ADVICE, LFS_POINTER, user_path
 from vcore.namemap import NameMap, Piece
@@ -45,6 +46,15 @@ class Part(ABC):
     @abstractmethod
     def load(self, checkpoint: Checkpoint, runtime: Runtime) -> Any:
         """What stages receive."""
+
+
+def _reshaped(pieces: Iterable[Piece], stored: Mapping[str, StoredTensor]) -> Iterator[tuple[str, StoredTensor]]:
+    """Programs differ in sides of length one, as where one's linear layer is another's convolution."""
+    for piece in pieces:
+        if (tensor := stored.get(piece.stored)) and (not tensor.packing or isinstance(tensor.packing, Mapped)):
+            ours, theirs = ([side for side in shape if side != 1] for shape in (piece.stored_shape, tensor.shape))
+            if ours == theirs:
+                yield piece.stored, replace(tensor, shape=piece.stored_shape)
 
 
 @dataclass
@@ -89,10 +99,12 @@ class Weights(Part):
 
     def pieces(self, checkpoint: Checkpoint) -> tuple[list[Piece], Mapping[str, StoredTensor]]:
         """How the module's parameters lie in the files, after checking that they do."""
-        stored, where = self.stored(checkpoint), self.file or checkpoint.folder / self.folder
-        file = checkpoint.single_files.get(self.folder)
-        names = self.naming(stored) if file or any(x.packing for x in stored.values()) else self.names
-        source = f"{file}, for {where}," if file else str(where)
+        stored, where = self.stored(checkpoint), self.file or checkpoint.folder / checkpoint.place(self.folder)
+        file, names = checkpoint.single_files.get(self.folder), self.names
+        if file or self.folder in checkpoint.layout.places or any(x.packing for x in stored.values()):
+            names = self.naming(stored)
+            stored = {**stored, **dict(_reshaped(names.pieces(dict(self.module.named_parameters())), stored))}
+        source = f"{file}, for the {self.folder} of {checkpoint.hub_id or checkpoint.folder}," if file else str(where)
         return check_tensors(self.module, names, stored, source, self._absent), stored
 
     def dtype_of(self, name: str, runtime: Runtime) -> torch.dtype:
@@ -137,10 +149,11 @@ class Files(Part):
     _value: Any = field(default=None, init=False, repr=False)
 
     def files(self, checkpoint: Checkpoint) -> Sequence[str]:
-        return [f"{self.folder}/{pattern}" for pattern in self.patterns]
+        place = checkpoint.place(self.folder)
+        return [] if place.is_absolute() else [f"{place}/{pattern}" for pattern in self.patterns]
 
     def check(self, checkpoint: Checkpoint) -> None:
-        folder = checkpoint.folder / self.folder
+        folder = checkpoint.folder / checkpoint.place(self.folder)
         if not folder.is_dir():
             raise VcoreError(f"{folder} is missing")
         try:

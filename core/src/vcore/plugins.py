@@ -76,6 +76,10 @@ class Hooks:
         """Functions from a part's files to its `vcore.tensorfile.StoredTensor`s by name, or None for other formats."""
 
     @_hookspec
+    def vcore_layouts(self) -> Iterable[Component] | None:
+        """Functions from a `Checkpoint` that is a DiT's `file` or has no index, to its `Layout` or None."""
+
+    @_hookspec
     def vcore_validators(self) -> Iterable[Component] | None:
         """Subclasses of `vcore.validator.Validator`. They run unless switched off."""
 

@@ -55,7 +55,7 @@ def _header(path: Path) -> tuple[bytes, int]:
             length = int.from_bytes(start[:8], "little")
             if size > 8 and (length > MAX_HEADER_BYTES or start[8:9] != b"{"):
                 pickled = start.startswith((b"PK", b"\x80"))
-                advice = ". vcore does not open pickled weights; convert them" if pickled else ""
+                advice = ". It is pickled, and only a part's .pt or .pth file may be; convert it" if pickled else ""
                 advice = ". GGUF needs a plugin, such as vcore-quant" if start.startswith(b"GGUF") else advice
                 raise VcoreError(f"{path} is not a safetensors file{advice}")
             if size < 8 + max(length, 1):

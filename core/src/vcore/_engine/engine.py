@@ -13,9 +13,18 @@ from vcore._engine.execute import Callback, Execution, report
 from vcore._engine.fast import fast_options
 from vcore._engine.latents import Given, Undecoded
 from vcore._engine.metadata import describe_options
+from vcore._engine.opening import found_files, found_loras, open_checkpoint
 from vcore._engine.options import LoadOptions
 from vcore._engine.placement import MemoryEstimate, Placement
-from vcore._engine.plan import RequestPlan, describe, describe_decoder, describe_output, digest, weights_digest
+from vcore._engine.plan import (
+    RequestPlan,
+    describe,
+    describe_decoder,
+    describe_output,
+    digest,
+    stages_for,
+    weights_digest,
+)
 from vcore._engine.planner import Planner
 from vcore._engine.replicas import check_agreement
 from vcore._engine.resolve import Components, defaults_under, resolve
@@ -38,23 +47,16 @@ class Engine:
     def __init__(self, options: LoadOptions) -> None:
         world = ALONE if options.num_gpus == 1 else join(options.device)
         runtime = Runtime.choose(options.device, options.dtype)
-        files = {"transformer": options.transformer, "transformer_2": options.transformer_2}
-        checkpoint = Checkpoint.open(options.model, options.revision)
-        checkpoint = checkpoint.replacing({folder: file for folder, file in files.items() if file is not None})
+        options = found_files(options)
+        checkpoint = open_checkpoint(options)
         self._planner, self._seeds = Planner(runtime, options.placement, options.max_memory), random.Random()
-        self._given = options
-        self._given = options = options.model_copy(update={"lora": self._found(options.lora)})
-        self._reserved = 0, 0
+        self._given, self._reserved = options, (0, 0)
         self._use(*self._resolve(options, checkpoint, runtime))
         layouts = self.components.ranks(False), self.components.ranks(True)
         if world.size > 1:
             # Every rank must make every group, whatever its replica is asked for. A replica's ranks draw alike.
             _ = [ranks.tokens for ranks in layouts]
             self._seeds.seed(layouts[0].everyone.by_first(lambda: secrets.randbits(64)))
-
-    def _found(self, loras: Sequence[Lora]) -> tuple[Lora, ...]:
-        allowed = self._given.allow_unmatched
-        return tuple(dataclasses.replace(x, allow_unmatched=x.allow_unmatched or allowed) for x in loras)
 
     def _resolve(
         self, options: LoadOptions, checkpoint: Checkpoint, runtime: Runtime
@@ -73,8 +75,6 @@ class Engine:
 
     def _new_store(self, components: Components) -> Store:
         store, ranks = Store(components), components.ranks(False)
-        if spare := components.model.checkpoint.single_files.keys() - {x.folder for x in store.targets.values()}:
-            raise VcoreError(f"this model has no {min(spare)} for a file to replace")
         if self._planner.wants_shards(components, store, ranks.sp_size):
             store.shard(ranks)
         return store
@@ -92,7 +92,7 @@ class Engine:
     def set_loras(self, loras: tuple[Lora, ...]) -> None:
         """A LoRA that was trained for another backend or kind of sampling loads the whole model anew."""
         old = new = self.components
-        fast, loras = self.fast, self._found(loras)
+        fast, loras = self.fast, found_loras(loras, self._given)
         if read_stored(old.model.checkpoint, loras) != old.stored:
             options = self._given.model_copy(update={"lora": loras})
             new, fast = self._resolve(options, old.model.checkpoint, old.runtime)
@@ -112,7 +112,7 @@ class Engine:
             self.components.defaults,
             prompt.lora if isinstance(prompt, Request) else settings.get("lora"),
         )
-        if loras := self._found(parse_loras(given)):
+        if loras := found_loras(parse_loras(given), self._given):
             stored = read_stored(self.components.model.checkpoint, [*self.loras, *loras])
             defaults, settings = defaults_under(self.components, stored, self._seeds), {**settings, "lora": loras}
             self.store.adapters.match(loras)
@@ -161,7 +161,7 @@ class Engine:
         if not isinstance(request, Request):
             raise VcoreError(f"expected a request, as from pipe.request(prompt), not {request!r:.40}")
         report(requests.schedule_problems(request, self.components), "request")
-        stages = self.components.stages[: None if decodes else self._decoding_starts()]
+        stages = stages_for(request, self.components, decodes)
         return self._plan(request, stages, self.describe(request))
 
     def _usual_request(self) -> Request:
@@ -172,7 +172,11 @@ class Engine:
 
     def usual_plan(self) -> RequestPlan:
         """For loading before there is a request. No size is refused, since the real one may be smaller."""
-        return self._plan(self._usual_request(), self.components.stages, {})
+        return self._plan(usual := self._usual_request(), stages_for(usual, self.components), {})
+
+    def partial_plan(self, request: Request, stages: Sequence[Stage]) -> RequestPlan:
+        """For some stages alone, as encoding a clip takes."""
+        return self._plan(request, stages, {})
 
     def later_stages(self) -> list[str]:
         """The added stages that run after the latents are finished."""
@@ -210,9 +214,10 @@ class Engine:
     def check_files(self, names: Sequence[str] | None = None, kind: type = Part) -> None:
         store, attention = self.store, self.components.attention
         if names is None:
-            self._usual_request()
+            stages = stages_for(self._usual_request(), self.components)
+            names = [name for name in store.names if any(name in stage.uses for stage in stages)]
         try:
-            store.check(store.names if names is None else names, kind)
+            store.check(names, kind)
         except VcoreError as error:
             if (trained_for := self.components.model.checkpoint_attention()) in (None, attention):
                 raise

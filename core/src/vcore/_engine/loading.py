@@ -10,10 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import nn
 
+from vcore._engine.options import LoadOptions
 from vcore._engine.placement import Footprint
 from vcore._engine.registry import describe
 from vcore._engine.resolve import Components
 from vcore.attention import Geometry, SelfAttention
+from vcore.checkpoint import Checkpoint
 from vcore.errors import VcoreError
 from vcore.layers import warm_ups
 from vcore.parts import DiT, Part, Weights
@@ -56,6 +58,18 @@ def build_parts(components: Components) -> Mapping[str, Part]:
                 )
             parts |= own
     return parts
+
+
+def check_single_files(parts: Mapping[str, Part], checkpoint: Checkpoint, options: LoadOptions) -> None:
+    """Refuse a file of the user's that no part would read."""
+    for folder, file in checkpoint.single_files.items():
+        owners = [part for part in parts.values() if isinstance(part, Weights) and part.folder == folder]
+        if not owners and getattr(options, folder, None):
+            raise VcoreError(f"this model has no {folder} for a file to replace")
+        if any(
+            part.files(checkpoint) or all(x.path != file for x in part.stored(checkpoint).values()) for part in owners
+        ):
+            raise VcoreError(f"this model cannot take its {folder} from {file}")
 
 
 def drop_absent_weights(

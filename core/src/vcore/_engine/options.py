@@ -51,8 +51,9 @@ class LoadOptions(Options):
 
     model_config = pydantic.ConfigDict(arbitrary_types_allowed=True)
 
-    model: Annotated[str | Path | None, _of(str | os.PathLike | None, "a hub id, a folder or a name")] = None
+    model: Annotated[str | Path | None, _of(str | os.PathLike | None, "a hub id, a folder, a file or a name")] = None
     revision: str | None = None
+    variant: str | None = None
     device: Annotated[str | torch.device | None, _of(str | int | torch.device | None, "a device")] = None
     dtype: Annotated[str | torch.dtype | None, _of(str | torch.dtype | None, "a dtype or its name")] = None
     preset: str | None = None
@@ -74,6 +75,11 @@ class LoadOptions(Options):
     allow_unmatched: bool = False
     transformer: _File = None
     transformer_2: _File = None
+    text_encoder: _File = None
+    text_encoder_2: _File = None
+    image_encoder: _File = None
+    vae: _File = None
+    models_dir: Annotated[str | Path | None, _of(str | os.PathLike | None, "a folder's name")] = None
     decoder: Annotated[_File, BeforeValidator(lambda file: None if file == "none" else file)] = None
     max_memory: Annotated[int | None, BeforeValidator(lambda size: None if size is None else parse_size(size))] = None
     placement: Annotated[str, _among("auto", "resident", "turns", "streamed", "sharded")] = "auto"

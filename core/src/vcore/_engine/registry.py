@@ -22,6 +22,7 @@ KINDS = {
     "step cache": "vcore_step_caches",
     "transform": "vcore_transforms",
     "weight format": "vcore_weight_formats",
+    "layout": "vcore_layouts",
     "validator": "vcore_validators",
     "training method": "vcore_training_methods",
     "checkpoint": "vcore_checkpoints",

@@ -71,7 +71,7 @@ def resolve(options: LoadOptions, checkpoint: Checkpoint, runtime: Runtime, seed
     if options.kernels == "triton" and (obstacle := triton_obstacle(runtime.device)):
         raise VcoreError(f"the Triton kernels cannot run: {obstacle}")
     transforms, validators = _transforms(options, runtime), _validators(options.validators)
-    stored, own = read_stored(checkpoint, options.lora), options.model_options or {}
+    stored, own = read_stored(checkpoint, options.lora), {**checkpoint.layout.options, **(options.model_options or {})}
     family, model = _model(checkpoint, own, [*(layer.get("sampler") for layer in stored.layers), options.sampler])
     preset = Defaults.choose_preset(model, options.preset)[0]
     attention, backend = _backend(options, model, preset, stored)

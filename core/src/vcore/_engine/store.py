@@ -72,6 +72,7 @@ class Store:
         self._checkpoint, self._stages = components.model.checkpoint, components.stages
         self._transforms = components.transforms.values()
         self._fresh = self._build()
+        loading.check_single_files(self._fresh, self._checkpoint, components.options)
         self.names = tuple(self._fresh)
         self.fused = loading.wants_fusing(components.options.kernels, self._fresh, self._runtime)
         self.shards = 0
@@ -177,7 +178,12 @@ class Store:
         """Fetch the files of parts that have not started, and refuse any that are damaged or do not fit."""
         names = [name for name in names if name not in self._started]
         unfetched = self._unloaded([name for name in names if name not in self._fetched])
-        self._checkpoint.fetch([pattern for part in unfetched.values() for pattern in part.files(self._checkpoint)])
+        patterns = {name: part.files(self._checkpoint) for name, part in unfetched.items()}
+        for name, part in unfetched.items():  # A wrong file of the user's should not cost a long download.
+            if self._checkpoint.hub_id and isinstance(part, Weights) and not patterns[name]:
+                self._fetched.add(name)
+                self._unloaded([name])[name].check(self._checkpoint)
+        self._checkpoint.fetch([pattern for own in patterns.values() for pattern in own])
         self._fetched |= unfetched.keys()
         self.footprints |= self._measure(unfetched) if self._checkpoint.hub_id else {}  # They may prove to be packed.
         for name, part in self._unloaded(names).items():

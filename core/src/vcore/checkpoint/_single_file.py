@@ -1,4 +1,4 @@
-"""Finds the DiT in one file, as its publisher or ComfyUI saves it."""
+"""Finds a part in one file, as its publisher or ComfyUI saves it."""
 
 import re
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ _PREFIXES = ("model.diffusion_model.", "diffusion_model.", "model.model.", "mode
 _BUNDLED = ("vae.", "text_encoders.", "first_stage_model.", "cond_stage_model.", "conditioner.", "clip_vision.")
 # Tensors that tell other programs about the model, and those that only multiplying in FP8 needs.
 _MARKERS = re.compile(
-    r"(^|\.)((model_type|model_sampling)(\.|$)|(v_pred|ztsnr|__\w+__|scaled_fp8|scale_input|input_scale|comfy_quant)$)"
+    r"(^|\.)((model_type|model_sampling)(\.|$)|(v_pred|ztsnr|logit_scale|__\w+__|scaled_fp8|scale_input|input_scale|comfy_quant)$)"
 )
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 
@@ -22,6 +22,14 @@ def is_marker(name: str) -> bool:
 def unwrapped(name: str) -> str:
     """A tensor's name without what torch.compile and activation checkpointing add."""
     return _WRAPPERS.sub("", name)
+
+
+def part_tensors(stored: Mapping[str, StoredTensor], prefix: str) -> dict[str, StoredTensor]:
+    """Those of a text encoder or a VAE, which have `prefix` if the file holds a whole checkpoint."""
+    prefix = prefix if any(name.startswith(prefix) for name in stored) else ""
+    return {
+        name.removeprefix(prefix): x for name, x in stored.items() if name.startswith(prefix) and not is_marker(name)
+    }
 
 
 def dit_tensors(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:

@@ -29,7 +29,18 @@ _DISPLACES = {
     "teacache": ("cache", "cache_options"),
     "cache": ("teacache",),
 }
-_FILES = ("prompts", "transformer", "transformer_2", "decoder", "preview_decoder")
+_FILES = (
+    "prompts",
+    "model",
+    "transformer",
+    "transformer_2",
+    "text_encoder",
+    "text_encoder_2",
+    "image_encoder",
+    "vae",
+    "decoder",
+    "preview_decoder",
+)
 
 
 class FromConfig(str):

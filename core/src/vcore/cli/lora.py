@@ -30,6 +30,7 @@ def convert(
     from vcore.lora._files import RECORD_VERSION, Record, locate, read_record, trained_attention
     from vcore.lora._matching import Unmatched, match
     from vcore.pipeline import Pipeline
+    from vcore.transform import Change
 
     output, to = user_path(name), to.lower()
     if to not in _writing.DIALECTS:
@@ -51,6 +52,8 @@ def convert(
     pairs = [(changes, target) for changes, target in zip(found.changes, targets, strict=True) if changes]
     if len({changes[0].up.data_ptr() for changes, _ in pairs}) > 1:
         raise VcoreError(f"{lora.file} holds a LoRA for each expert. Convert one at a time, as in {lora.file}@1")
+    if other := next((type(change) for change in pairs[0][0] if type(change) is not Change), None):
+        raise VcoreError(f"{path} is a {other.__name__}, and only LoRAs can be converted")
     if lora.strength != 1 and any(change.replaces for change in pairs[0][0]):
         raise VcoreError(f"{path} holds whole tensors, into which no strength can be folded. Convert it without one")
     tensors, lost = _writing.to_tensors(*pairs[0], _writing.DIALECTS[to])

@@ -30,7 +30,7 @@ def _plain_settings(path: Path) -> dict[str, Any]:
 
 def _kohya_settings(path: Path) -> dict[str, Any]:
     # musubi-tuner's converter folds alpha into factors that it renames to lora_A and lora_B, and keeps the header.
-    if not any(".lora_down." in key for key in read_header(path)):
+    if not any(mark in key for mark in (".lora_down.", ".hada_", ".lokr_") for key in read_header(path)):
         return {}
     try:
         alpha = float(read_metadata(path).get("ss_network_alpha", 0))
@@ -64,8 +64,6 @@ def for_folder(settings: Mapping[str, Any], folder: str) -> dict[str, Any]:
 
 def scale(layer: str, rank: int, own_alpha: float | None, settings: Mapping[str, Any]) -> float:
     """alpha / rank, or for rsLoRA, alpha / sqrt(rank). `own_alpha` is that of the layer's tensor, which comes first."""
-    if settings.get("use_dora"):
-        raise ValueError("it is a DoRA, which cannot be merged as a LoRA")
     if method := _CHANGED_BASE.get(str(settings.get("init_lora_weights")).lower().partition("_")[0]):
         raise ValueError(f"it was trained with {method}, on altered base weights. Have PEFT convert it to a plain LoRA")
     patterns = settings.get("alpha_pattern") or {}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 from vcore.checkpoint._single_file import is_marker, unwrapped
 from vcore.errors import VcoreError
 from vcore.lora._alpha import for_folder, peft_settings, scale
-from vcore.tensorfile import read_header
+from vcore.tensorfile import StoredTensor, read_header
 from vcore.weights import read_tensor
 
 MAX_BYTES = 16 << 30
@@ -25,6 +26,8 @@ _KEY = re.compile(
         (?P<down>(lora_A|lora_down|(lora|lora_linear_layer)\.down)(\.[^.]+)?\.weight|lora_A)
       | (?P<up>(lora_B|lora_up|(lora|lora_linear_layer)\.up)(\.[^.]+)?\.weight|lora_B)
       | (?P<up_bias>(lora_B|lora_up)(\.[^.]+)?\.bias)
+      | (?P<magnitude>dora_scale|magnitude|lora_magnitude_vector(\.[^.]+)??(\.weight)?)
+      | (?P<lycoris>hada_w[12]_[ab]|lokr_w[12](_[ab])?)(\.default)?
       | (?P<alpha>alpha|lora_alpha) | (?P<rank>lora_rank)
       | (?P<diff>diff|diff_param|w_norm) | (?P<diff_b>diff_b|b_norm) | (?P<diff_m>diff_m)
       | (?P<set>set_weight|set_param) | (?P<weight>(base_layer\.)?weight) | (?P<bias>(base_layer\.)?bias)
@@ -37,11 +40,11 @@ _PREFIX = re.compile(
 )
 # Skipping these keys as unmatched would merge other weights than were trained.
 _OTHER_METHODS = {
-    "DoRA": re.compile(r"\.(dora_scale|lora_magnitude_vector|magnitude)(\.|$)"),
-    "LoKr": re.compile(r"\.lokr_"),
-    "LoHa": re.compile(r"\.hada_"),
     "Tucker-decomposed LoCon": re.compile(r"\.lora_mid\."),
+    "Tucker-decomposed LoHa or LoKr": re.compile(r"\.(hada_t[12]|lokr_t2)"),
 }
+# The tensor whose rows are a layer's rank. A LoKr of two whole factors has none, and is not scaled.
+_RANKED = ("down", "hada_w1_b", "lokr_w2_b", "lokr_w1_b")
 
 
 @dataclass
@@ -60,6 +63,7 @@ def split_key(key: str) -> tuple[str | None, str, str] | None:
     if not (match := _KEY.fullmatch(key)):
         return None
     role = next(role for role, text in match.groupdict().items() if text and role != "layer")
+    role = match["lycoris"] or role
     layer = unwrapped(match["layer"])
     prefix = _PREFIX.match(layer)
     assert prefix
@@ -87,11 +91,21 @@ def _check_kind(path: Path, keys: Collection[str]) -> None:
 
 
 def _scale(layer: Layer, settings: Mapping[str, Any]) -> float:
-    rank = len(layer.tensors["down"])
+    if not (rank := next((len(layer.tensors[role]) for role in _RANKED if role in layer.tensors), 0)):
+        return 1.0
     if "rank" in layer.tensors and float(layer.tensors["rank"]) != rank:
         raise ValueError(f"{layer.keys['rank']} disagrees with the rank of its tensors, {rank}")
     alpha = float(layer.tensors["alpha"]) if "alpha" in layer.tensors else None
     return scale(layer.name, rank, alpha, for_folder(settings, layer.folder or "transformer"))
+
+
+def _read(path: Path, key: str, stored: StoredTensor) -> Tensor:
+    tensor = read_tensor(stored)
+    if not tensor.numel() or not all(
+        x.isfinite() for x in (tensor.float() if tensor.itemsize < 2 else tensor).aminmax()
+    ):
+        raise VcoreError(f"{path}: {key} is empty or holds NaN or infinity")
+    return tensor
 
 
 def read_layers(path: Path) -> tuple[list[Layer], list[str]]:
@@ -100,7 +114,7 @@ def read_layers(path: Path) -> tuple[list[Layer], list[str]]:
     _check_kind(path, header)
     layers: dict[tuple[str | None, str], Layer] = {}
     unknown = []
-    for key, stored in header.items():
+    for key in header:
         if not (parts := split_key(key)):
             unknown.append(key)
             continue
@@ -108,13 +122,20 @@ def read_layers(path: Path) -> tuple[list[Layer], list[str]]:
         layer = layers.setdefault((folder, name.replace(".", "_")), Layer(name, folder))
         if role in layer.keys:
             raise VcoreError(f"{path} gives one tensor twice, as {layer.keys[role]} and {key}")
-        layer.keys[role], layer.tensors[role] = key, read_tensor(stored)
-        if not layer.tensors[role].numel() or not layer.tensors[role].float().isfinite().all():
-            raise VcoreError(f"{path}: {key} is empty or holds NaN or infinity")
+        layer.keys[role] = key
+
+    def read(layer: Layer) -> None:
+        layer.tensors = {role: _read(path, key, header[key]) for role, key in layer.keys.items()}
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(read, layers.values()))
     settings, where = peft_settings(path)
+    said = (value for name, value in settings.items() if name.rpartition(".")[2] == "use_dora")
+    if any(said) and "magnitude" not in _roles(header):
+        raise VcoreError(f"{where} says that this is a DoRA, but it has no magnitudes")
     for layer in layers.values():
         try:
-            layer.scale = _scale(layer, settings) if "down" in layer.tensors else 1.0
+            layer.scale = _scale(layer, settings)
         except (ValueError, TypeError, AttributeError, ArithmeticError, RuntimeError, re.error) as error:
             raise VcoreError(f"{where}: cannot work out the scale of this LoRA: {error}") from None
     return list(layers.values()), unknown

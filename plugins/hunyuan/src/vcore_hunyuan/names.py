@@ -1,5 +1,7 @@
 """Our tensor names against diffusers', Tencent's original ones and ComfyUI's."""
 
+from collections.abc import Sequence
+
 from vcore.namemap import NameMap, Rule
 
 Names = str | tuple[str, ...]
@@ -139,4 +141,25 @@ OTHER_DITS = {
     # The repackaged files, and whatever an older ComfyUI saved.
     "comfyui-scale": _single_file(comfyui=True, gain="scale"),
 }
-DECODER = NameMap(Rule("vae.{part}", "{part}"), unused=["encoder.*", "quant_conv.*"])
+
+
+def _comfyui_vae(prefix: str, unused: Sequence[str]) -> dict[str, NameMap]:
+    """ComfyUI names it as Stable Diffusion's, whose decoder counts its levels backwards. `prefix` is the module's."""
+    attention = {"group_norm": "norm", "to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "proj_out"}
+    pairs: list[tuple[Names, Names]] = [("{half}.conv_norm_out", "{half}.norm_out")]
+    pairs += [(f"{{half}}.mid_block.attentions.0.{a}", f"{{half}}.mid.attn_1.{b}") for a, b in attention.items()]
+    pairs += [(f"{{half}}.mid_block.resnets.{i}", f"{{half}}.mid.block_{i + 1}") for i in range(2)]
+    for half, way in (("encoder", "down"), ("decoder", "up")):
+        for level in range(4):
+            ours, stored = f"{half}.{way}_blocks.{level}", f"{half}.{way}.{level if way == 'down' else 3 - level}"
+            pairs += [
+                (f"{ours}.resnets.{{i}}.conv_shortcut", f"{stored}.block.{{i}}.nin_shortcut"),
+                (f"{ours}.resnets", f"{stored}.block"),
+                (f"{ours}.{way}samplers.0", f"{stored}.{way}sample"),
+            ]
+    return {"comfyui": NameMap(*_under(prefix, "", *pairs, ("{part}", "{part}")), unused=unused)}
+
+
+_ENCODING, _DECODING = ["encoder.*", "quant_conv.*"], ["decoder.*", "post_quant_conv.*"]
+DECODER, OTHER_DECODERS = NameMap(Rule("vae.{part}", "{part}"), unused=_ENCODING), _comfyui_vae("vae.", _ENCODING)
+ENCODER, OTHER_ENCODERS = NameMap(unused=_DECODING), _comfyui_vae("", _DECODING)

@@ -1,6 +1,7 @@
-"""Our tensor names against diffusers', and for the DiT also against the publisher's, which ComfyUI keeps."""
+"""Our tensor names against diffusers', and against the publisher's, which ComfyUI keeps."""
 
 from vcore.namemap import NameMap, Rule
+from vcore_wan.spec import VAEConfig
 
 
 def _block(ours: str, *stored: str) -> Rule:
@@ -118,3 +119,88 @@ def decoder(residual: bool) -> NameMap:
 
 
 VAE_ENCODER = NameMap(unused=["decoder.*", "post_quant_conv.*"])
+
+_RESIDUAL = {
+    "norm1": "residual.0",
+    "conv1": "residual.2",
+    "norm2": "residual.3",
+    "conv2": "residual.6",
+    "conv_shortcut": "shortcut",
+}
+
+
+def _residual(ours: str, stored: str) -> list[Rule]:
+    return [Rule(f"{ours}.{name}", f"{stored}.{original}") for name, original in _RESIDUAL.items()]
+
+
+def original_decoder(config: VAEConfig) -> NameMap:
+    """Wan2.1 numbers the layers of all levels in one row, and Wan2.2 each level's own."""
+    rules, blocks = [], config.num_res_blocks + 1
+    for level in range(len(config.dim_mult)):
+        row = f"decoder.upsamples.{level}.upsamples" if config.is_residual else "decoder.upsamples"
+        first = 0 if config.is_residual else level * (blocks + 1)
+        for block in range(blocks):
+            rules += _residual(f"levels.{level}.blocks.{block}", f"{row}.{first + block}")
+        rules.append(Rule(f"levels.{level}.double_time", f"{row}.{first + blocks}.time_conv"))
+        rules.append(Rule(f"levels.{level}.double_size", f"{row}.{first + blocks}.resample.1"))
+    return NameMap(
+        Rule("post_quant_conv", "conv2"),
+        Rule("conv_in", "decoder.conv1"),
+        *_residual("middle.{i}", "decoder.middle.{i}"),
+        Rule("middle", "decoder.middle"),
+        *rules,
+        Rule("norm_out", "decoder.head.0"),
+        Rule("conv_out", "decoder.head.2"),
+        unused=["encoder.*", "conv1.*"],
+    )
+
+
+def original_encoder(config: VAEConfig) -> NameMap:
+    ours, stored = "encoder.down_blocks.{i}", "encoder.downsamples.{i}"
+    return NameMap(
+        Rule("quant_conv", "conv1"),
+        Rule("encoder.conv_in", "encoder.conv1"),
+        *_residual(f"{ours}.resnets.{{j}}", f"{stored}.downsamples.{{j}}"),
+        Rule(f"{ours}.downsampler", f"{stored}.downsamples.{config.num_res_blocks}"),
+        *_residual(ours, stored),
+        Rule(ours, stored),
+        *_residual("encoder.mid_block.resnets.0", "encoder.middle.0"),
+        Rule("encoder.mid_block.attentions.0", "encoder.middle.1"),
+        *_residual("encoder.mid_block.resnets.1", "encoder.middle.2"),
+        Rule("encoder.norm_out", "encoder.head.0"),
+        Rule("encoder.conv_out", "encoder.head.2"),
+        unused=["decoder.*", "conv2.*"],
+    )
+
+
+_UMT5_LAYERS = {
+    **{f"0.SelfAttention.{name}": f"attn.{name}" for name in "qkvo"},
+    "0.SelfAttention.relative_attention_bias": "pos_embedding.embedding",
+    "0.layer_norm": "norm1",
+    "1.DenseReluDense.wi_0": "ffn.gate.0",
+    "1.DenseReluDense.wi_1": "ffn.fc1",
+    "1.DenseReluDense.wo": "ffn.fc2",
+    "1.layer_norm": "norm2",
+}
+ORIGINAL_UMT5 = NameMap(
+    Rule("shared", "token_embedding"),
+    Rule("encoder.final_layer_norm", "norm"),
+    *(Rule(f"encoder.block.{{i}}.layer.{ours}", f"blocks.{{i}}.{stored}") for ours, stored in _UMT5_LAYERS.items()),
+)
+
+
+def original_clip(prefix: str) -> NameMap:
+    """`prefix` is that of the module's names. The file also holds a text model, which Wan never runs."""
+    ours, stored = f"{prefix}encoder.layers.{{i}}", "visual.transformer.{i}"
+    layers = {"self_attn.out_proj": "attn.proj", "mlp.fc1": "mlp.0", "mlp.fc2": "mlp.2"}
+    layers |= {"layer_norm1": "norm1", "layer_norm2": "norm2"}
+    return NameMap(
+        Rule(f"{prefix}embeddings.class_embedding", "visual.cls_embedding"),
+        Rule(f"{prefix}embeddings.patch_embedding", "visual.patch_embedding"),
+        Rule(f"{prefix}embeddings.position_embedding.weight", "visual.pos_embedding"),
+        Rule(f"{prefix}pre_layrnorm", "visual.pre_norm"),
+        Rule(tuple(f"{ours}.self_attn.{name}_proj" for name in "qkv"), f"{stored}.attn.to_qkv"),
+        *(Rule(f"{ours}.{name}", f"{stored}.{original}") for name, original in layers.items()),
+        Rule(f"{prefix}post_layernorm", "visual.post_norm"),
+        unused=["textual.*", "visual.head", "log_scale"],
+    )

@@ -74,7 +74,8 @@ class IndexConfig(Config):
     def folders(self, checkpoint: Checkpoint) -> list[str]:
         """Those of its DiTs. diffusers lists an expert that was left out as nulls, and the other then runs alone."""
         first = self.transformer is None or any(self.transformer)
-        second = self.boundary_ratio is not None if self.transformer_2 is None else any(self.transformer_2)
+        unlisted = self.transformer_2 is None or checkpoint.has("transformer_2/config.json")
+        second = any(self.transformer_2 or ()) or (self.boundary_ratio is not None and unlisted)
         if not (folders := ["transformer"] * first + ["transformer_2"] * second):
             raise VcoreError(f"the index of {checkpoint.name} lists no transformer")
         return folders
