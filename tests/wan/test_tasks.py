@@ -95,10 +95,20 @@ def test_a_low_strength_stays_near_the_source(load, variant, options):
         ("vace-experts", {"reference_images": [LAST], "conditioning_scale": 0.7, "guidance_scale_2": 2.0}),
     ],
 )
-def test_vace(tiny, load, variant, inputs):
-    settings = SETTINGS | SIZE | inputs
-    expected = oracle(diffusers.WanVACEPipeline, tiny(variant), **settings)[:, :, -3:]
+def test_vace(tiny, load, monkeypatch, variant, inputs):
+    settings, theirs, forward = SETTINGS | SIZE | inputs, [], diffusers.WanVACETransformer3DModel.forward
+
+    def watched(dit, **given):
+        theirs.append(given["control_hidden_states"])
+        return forward(dit, **given)
+
+    monkeypatch.setattr(diffusers.WanVACETransformer3DModel, "forward", watched)
+    expected, controls = oracle(diffusers.WanVACEPipeline, tiny(variant), **settings)[:, :, -3:], []
+    hook = load(variant).part("dit").register_forward_pre_hook(lambda _, given: controls.append(given[2].control))
     assert error(load(variant).denoise(**settings, seed=7), expected) < 1e-4
+    hook.remove()
+    # The video's latents depend on the references only weakly.
+    assert error(controls[0], theirs[0]) < 1e-5
 
 
 def test_vace_keeps_a_first_and_a_last_image_and_holds_a_still_mask(load):

@@ -9,6 +9,7 @@ from typing import Any
 
 from vcore._engine.metadata import from_version_1
 from vcore._engine.registry import registry
+from vcore.checkpoint._tree import Tree
 from vcore.cli.spelling import setting_name
 from vcore.digests import file_digest
 from vcore.errors import VcoreError
@@ -115,10 +116,12 @@ def _with_paths(value: Any, paths: Mapping[Wanted, str | None]) -> Any:
 
 
 def find_files(values: dict[str, Any], video: Path) -> dict[str, Any]:
-    """Beside the video, in the current folder, or in the model's, where a trained one keeps its STA strategy."""
+    """Beside the video, in the current folder, in ComfyUI's, or in the model's, which may hold an STA strategy."""
     folders, model = [video.parent, Path()], values.get("model")
+    if isinstance(tree := values.get("models_dir"), str):
+        folders += Tree(tree).folders()
     if isinstance(model := model.find(folders) if isinstance(model, Wanted) else model, str):
-        folders.append(user_path(model))
+        folders.append(path.parent if os.path.isfile(path := user_path(model)) else path)  # noqa: PTH113
     wanted = list(_wanted(values, ""))
     paths, missing = {file: file.find(folders) for file, _ in wanted}, []
     for file, how in wanted:

@@ -122,7 +122,9 @@ class Hunyuan(FlowModel):
             ),
             "text_encoder_2": encoders.clip(checkpoint, self.spec.dit.pooled_projection_dim),
             "dit": Weights("transformer", dit, names.DIT, float32=FLOAT32, other_names=names.OTHER_DITS),
-            "decoder": Weights("vae", vae, names.DECODER, self.options.decoder_dtype(runtime)),
+            "decoder": Weights(
+                "vae", vae, names.DECODER, self.options.decoder_dtype(runtime), other_names=names.OTHER_DECODERS
+            ),
             "vae_encoder": encoder.vae_encoder(checkpoint, self.options),
         }
 

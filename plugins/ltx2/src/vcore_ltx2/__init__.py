@@ -8,6 +8,11 @@ VCORE_API = 1
 
 
 @hookimpl
+def vcore_layouts() -> list[Component]:
+    return [Component("ltx2", "vcore_ltx2.single_file:find", "A DiT's one file")]
+
+
+@hookimpl
 def vcore_models() -> list[Component]:
     return [Component("ltx2", "vcore_ltx2.model:LTX2", "LTX-2, 2.3 and 2.5: text or images to video with sound")]
 

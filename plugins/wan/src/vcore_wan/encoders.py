@@ -15,6 +15,7 @@ from vcore.parts import Files, Part, Weights
 from vcore.runtime import Runtime
 from vcore.tokens import read_tokenizer, token_batch
 from vcore_wan.dit import TEXT_TOKENS
+from vcore_wan.names import ORIGINAL_UMT5, original_clip
 
 log = logging.getLogger("vcore")
 
@@ -57,7 +58,7 @@ def text_encoder(checkpoint: Checkpoint, runtime: Runtime) -> Part:
     module.encoder.embed_tokens.weight = module.shared.weight
     # ComfyUI's also hold the tokenizer.
     names, blocks = NameMap(unused=["encoder.embed_tokens.weight", "spiece_model"]), list(module.encoder.block)
-    dtype, others = _encoder_dtype(runtime), {"llama.cpp": _LLAMA_CPP}
+    dtype, others = _encoder_dtype(runtime), {"llama.cpp": _LLAMA_CPP, "original": ORIGINAL_UMT5}
     return Weights("text_encoder", module, names, dtype, other_names=others, blocks=blocks, encodes_text=True)
 
 
@@ -89,6 +90,7 @@ class _CLIPWeights(Weights):
             for listed in (self.module.state_dict(), checkpoint.tensors(self.folder))
         )
         self.names = NameMap(Rule(ours, stored), unused=["visual_projection.weight", "*.position_ids"])
+        self.other_names = {"original": original_clip(ours.format(part=""))}
         super().check(checkpoint)
 
 

@@ -201,11 +201,11 @@ class Wan(Model):
     def parts(self, runtime: Runtime) -> Mapping[str, Part]:
         spec, dtype, checkpoint = self.spec, self.options.decoder_dtype(runtime), self.checkpoint
         decoder = WanDecoder(spec.vae, is_int8=self.options.decoder_precision == "int8")
-        decoder_names = names.decoder(spec.vae.is_residual)
+        own, others = names.decoder(spec.vae.is_residual), {"original": names.original_decoder(spec.vae)}
         parts = {
             "tokenizer": encoders.tokenizer(),
             "text_encoder": encoders.text_encoder(checkpoint, runtime),
-            "decoder": Weights("vae", decoder, decoder_names, dtype, ["*"], lambda module: module.prepare(dtype)),
+            "decoder": Weights("vae", decoder, own, dtype, ["*"], lambda module: module.prepare(dtype), others),
         }
         for name, folder in spec.experts.items():
             dit = (VaceDiT if spec.task == "vace" else WanDiT)(spec.dit)

@@ -57,7 +57,7 @@ def _wan(name: str, size: tuple[int, int, int], fps: int, steps: int, shift: int
     scales = dict(zip(("guidance_scale", "guidance_scale_2"), guidance, strict=False))
     negative = _NEGATIVE_PREFIXES.get("-".join(name.split("-")[:2]), "") + NEGATIVE_PROMPT
     settings = {"num_inference_steps": steps, "flow_shift": shift, "negative_prompt": negative, **scales}
-    return _preset(name.lower(), size, fps, f"Wan-AI/{name}-Diffusers", **settings)
+    return _preset(name.lower(), size, fps, f"Wan-AI/{name}-Diffusers", f"Wan-AI/{name}", **settings)
 
 
 def _variant(base: Preset, name: str, *hub_ids: str, **settings: Any) -> Preset:

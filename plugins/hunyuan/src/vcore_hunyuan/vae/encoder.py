@@ -7,10 +7,10 @@ from torch import Tensor
 from vcore.checkpoint import Checkpoint
 from vcore.configs import build_from
 from vcore.decoding import encoding_convolutions
-from vcore.namemap import NameMap
 from vcore.parts import Part, Weights
 from vcore.runtime import Runtime
 from vcore.stage import Run
+from vcore_hunyuan import names
 from vcore_hunyuan.spec import HunyuanOptions, spec_of
 
 
@@ -20,7 +20,7 @@ def vae_encoder(checkpoint: Checkpoint, options: HunyuanOptions) -> Part:
     vae = build_from(checkpoint, "vae", AutoencoderKLHunyuanVideo.from_config)
     vae.decoder = vae.post_quant_conv = None
     vae.use_tiling = options.vae_tiling
-    return Weights("vae", vae, NameMap(unused=["decoder.*", "post_quant_conv.*"]), options.encoder_dtype())
+    return Weights("vae", vae, names.ENCODER, options.encoder_dtype(), other_names=names.OTHER_ENCODERS)
 
 
 def encode_pixels(vae: Any, pixels: Tensor, runtime: Runtime) -> Tensor:

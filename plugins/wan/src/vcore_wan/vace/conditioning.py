@@ -68,7 +68,8 @@ def _on_white(image: Image.Image, run: Run) -> Tensor:
 
 
 def _reference_latents(run: Run) -> list[Tensor]:
-    return [encode_video(_on_white(image, run), run) for image in references(run.request)]
+    """The last comes first, as in diffusers."""
+    return [encode_video(_on_white(image, run), run) for image in reversed(references(run.request))]
 
 
 def encode_with_references(pixels: Tensor, run: Run) -> Tensor:
