@@ -47,6 +47,13 @@ def test_hard_cases(kernel, dtype, dim, case):
 
 
 @every_path
+def test_even_attention_gives_the_mean_though_the_values_round_one_way(kernel, dtype, dim):
+    q, (k, v) = torch.zeros(1, 3, 2, dim, dtype=dtype, device=DEVICE), random_inputs(2, (1, 300, 2, dim), dtype)
+    v[:, 2:] = 0.01
+    assert error(dense_int8(q, k, v, kernel=kernel), exact(q, k, v)) < 0.005
+
+
+@every_path
 @pytest.mark.parametrize(
     ("grid", "tile", "text"), [((5, 6, 5), (4, 4, 4), 7), ((6, 8, 9), (6, 8, 8), 0), ((2, 8, 17), (2, 8, 8), 0)]
 )

@@ -14,5 +14,6 @@ def test_the_triton_kernels_compile_within_a_cards_shared_memory(capability, kib
     assert done.returncode == 0, done.stderr
     shared = json.loads(done.stdout)
     exact = {"_forward", "_query_gradient", "_key_gradients", "_key_lists", "_pool", "_top"}
-    assert set(shared) == exact | {"_extremes", "_statistics", "_rotate_and_round", "_round_values", "_attend"}
+    int8 = {"_extremes", "_statistics", "_rotate_and_round", "_round_values", "_restore_means", "_attend"}
+    assert set(shared) == exact | int8
     assert max(shared.values()) <= kibibytes << 10

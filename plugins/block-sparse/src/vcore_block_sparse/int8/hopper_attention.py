@@ -70,7 +70,9 @@ def attend(
     masks, head_masks = (1, 1) if mask is None else mask.shape[:2]
     sizes = batch * heads * parts * count, count, heads, queries, granules, tiles
     strides = head_masks * tiles * (masks > 1), tiles * (head_masks > 1)
-    inputs = struct.pack("14Q9i4x", *(0 if x is None else x.data_ptr() for x in tensors), *sizes, *strides, parts)
+    lead = -(-counts[0][-1] // rows) if len(counts[0]) > 1 else 0
+    numbers = *sizes, *strides, parts, lead, batch * heads * parts * lead
+    inputs = struct.pack("14Q11i4x", *(0 if x is None else x.data_ptr() for x in tensors), *numbers)
     _kernel(device, out.dtype, rows)((blocks, 1, 1), ctypes.create_string_buffer(inputs))
     if logs is not None:
         _merge[triton.cdiv(queries * heads, 16), batch](

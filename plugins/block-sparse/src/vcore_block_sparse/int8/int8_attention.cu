@@ -23,15 +23,19 @@ struct Inputs {
   u32* out;
   float* logs;
   int* counter;
-  int jobs, run_count, heads, queries, granules, tiles, batch_rows, head_rows, parts;
+  int jobs, run_count, heads, queries, granules, tiles, batch_rows, head_rows, parts, lead, leading;
 };
 
-// A job's queries. `both` counts the heads of all batch items.
+// A job's queries. `both` counts the heads of all batch items. The last tiles often hold text, which sees every key, so
+// each head goes backwards, and the last `lead` runs of all heads come first: such a job would otherwise finish alone.
 struct Run {
   int both, part, tile, start, rows;
   DEVICE Run(const Inputs& in, int job) {
-    const int run = job % in.run_count;
-    both = job / in.run_count / in.parts, part = job / in.run_count % in.parts;
+    const bool leads = job < in.leading;
+    const int count = leads ? in.lead : in.run_count - in.lead;
+    job -= leads ? 0 : in.leading;
+    const int run = (leads ? in.run_count : count) - 1 - job % count;
+    both = job / count / in.parts, part = job / count % in.parts;
     if (in.runs) tile = in.runs[3 * run], start = in.runs[3 * run + 1], rows = in.runs[3 * run + 2];
     else tile = 0, start = run * 64 * GROUPS, rows = min(in.queries - start, 64 * GROUPS);
   }

@@ -47,7 +47,8 @@ class Simulated:
         k = k[:, :, token].unflatten(2, (-1, GROUP))
         k = _rounded(k, k.abs().amax((-1, -2), keepdim=True)).flatten(2, 3)
         low, high = v.aminmax(dim=2, keepdim=True)
-        v = (_rounded(v - (high + low) / 2, (high - low) / 2) + (high + low) / 2)[:, :, token]
+        rounded = _rounded(v - (high + low) / 2, (high - low) / 2)
+        v = (rounded + (v - rounded).mean(2, keepdim=True))[:, :, token]
 
         query_tile = runs(self.query_counts, 1, device)[:, 0].long()
         mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device) if mask is None else mask

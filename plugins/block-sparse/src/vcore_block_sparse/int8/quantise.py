@@ -18,7 +18,9 @@ from vcore.layers import HeadNorm
 from vcore_block_sparse.int8.granules import GRANULE, SAMPLE, TINY, hadamard, run_table, sample_stride
 
 SOURCE = Path(__file__).with_name("rotate_and_round.cu")
-_CHUNKS, _TINY = 128, tl.constexpr(TINY)
+_CHUNKS, _VALUE_GRANULES, _TINY = 128, 8, tl.constexpr(TINY)
+_MAGIC_BITS = tl.constexpr(0x4B400000)
+"""What `to_byte` gives for 0."""
 
 
 @triton.jit
@@ -28,13 +30,13 @@ def to_byte(x):
 
 
 @triton.jit
-def own_run(runs_ptr, tokens, SIZE: tl.constexpr):
-    """This program's row of a `run_table`."""
+def run_at(runs_ptr, number, tokens, SIZE: tl.constexpr):
+    """A row of a `run_table`."""
     if runs_ptr is None:
-        tile, start = 0, tl.program_id(0) * SIZE
+        tile, start = 0, number * SIZE
         count = tl.minimum(tokens - start, SIZE)
     else:
-        runs_ptr += 3 * tl.program_id(0)
+        runs_ptr += 3 * number
         tile, start, count = tl.load(runs_ptr), tl.load(runs_ptr + 1), tl.load(runs_ptr + 2)
     return tile, start, count
 
@@ -79,7 +81,7 @@ def _rotate_and_round(
     """One granule of all heads: of keys if there is a mean, or else of queries. With a gain, the norm comes first."""
     granule, granules, batch = tl.program_id(0), tl.num_programs(0), tl.program_id(1).to(tl.int64)
     slot, channel = tl.arange(0, 16), tl.arange(0, DIM)[None, :]
-    _, start, count = own_run(runs_ptr, tokens, 16)
+    _, start, count = run_at(runs_ptr, granule, tokens, 16)
     filled = tl.minimum(tl.minimum(slot, (count - 1) // 4 * 4 + slot % 4), count - 1)
     token = (start + filled).to(tl.int64)
     x_ptr += batch * batch_stride + token[:, None] * stride + channel
@@ -125,20 +127,40 @@ def _rotate_and_round(
             tl.store(notes_ptr.to(tl.pointer_type(tl.int32)) + 1, real)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _round_values(v_ptr, ranges_ptr, runs_ptr, out_ptr, sums_ptr, batch_stride, stride, tokens, DIM: tl.constexpr):
-    granule, head, batch = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
-    granules, heads = tl.num_programs(0), tl.num_programs(1)
+@triton.jit(do_not_specialize=["tokens", "granules"])
+def _round_values(
+    v_ptr, ranges_ptr, runs_ptr, out_ptr, sums_ptr, lost_ptr, batch_stride, stride, tokens, granules,
+    DIM: tl.constexpr, GRANULES: tl.constexpr,
+):  # fmt: skip
+    """A few granules of one head, and the sum of what rounding took from each channel, in units of its scale."""
+    part, head, batch, heads = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64), tl.num_programs(1)
     both, slot, channel = batch * heads + head, tl.arange(0, 16)[:, None], tl.arange(0, DIM)[None, :]
-    _, start, count = own_run(runs_ptr, tokens, 16)
-    real, token = slot < count, (start + slot).to(tl.int64)
-    v = tl.load(v_ptr + batch * batch_stride + token * stride + head * DIM + channel, real, 0.0).to(tl.float32)
-    if sums_ptr is not None:
-        tl.store(sums_ptr + ((batch * granules + granule) * 3 * heads + head) * DIM + channel, tl.sum(v, 0)[None, :])
     ranges_ptr += (both * DIM + channel) * 2
-    v = tl.where(real, (v - tl.load(ranges_ptr + 1)) * (1 / tl.load(ranges_ptr)), 0.0)
-    out_ptr += (both * granules + granule) * 16 * DIM
-    tl.store(out_ptr + channel * 16 + slot, to_byte(v).to(tl.int8))
+    inverse, zero, lost = 1 / tl.load(ranges_ptr), tl.load(ranges_ptr + 1), tl.zeros((16, DIM), tl.float32)
+    for granule in range(part * GRANULES, tl.minimum(part * GRANULES + GRANULES, granules)):
+        _, start, count = run_at(runs_ptr, granule, tokens, 16)
+        real, token = slot < count, (start + slot).to(tl.int64)
+        v = tl.load(v_ptr + batch * batch_stride + token * stride + head * DIM + channel, real, 0.0).to(tl.float32)
+        if sums_ptr is not None:
+            at = ((batch * granules + granule) * 3 * heads + head) * DIM + channel
+            tl.store(sums_ptr + at, tl.sum(v, 0)[None, :])
+        v = tl.where(real, (v - zero) * inverse, 0.0)
+        codes = to_byte(v)
+        lost += v - (codes - _MAGIC_BITS).to(tl.float32)
+        tl.store(out_ptr + (both * granules + granule) * 16 * DIM + channel * 16 + slot, codes.to(tl.int8))
+    tl.store(lost_ptr + (both * tl.num_programs(0) + part) * DIM + channel, tl.sum(lost, 0)[None, :])
+
+
+@triton.jit(do_not_specialize=["parts", "tokens"])
+def _restore_means(lost_ptr, ranges_ptr, parts, tokens, DIM: tl.constexpr):
+    """16-bit values lie on a grid, so their rounding errors do not cancel. Spread attention would add them up."""
+    both, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * 16 + tl.arange(0, 16)
+    lost = tl.zeros((256, 16), tl.float32)
+    for first in range(0, parts, 256):
+        part = first + tl.arange(0, 256)[:, None]
+        lost += tl.load(lost_ptr + (both * parts + part) * DIM + channel[None, :], part < parts, 0.0)
+    ranges_ptr += (both * DIM + channel) * 2
+    tl.store(ranges_ptr + 1, tl.load(ranges_ptr + 1) + tl.load(ranges_ptr) * tl.sum(lost, 0) / tokens)
 
 
 @dataclass
@@ -205,10 +227,12 @@ def pack(
         extremes, sample, packed.v_ranges, mean, *sample.stride()[:2], sample.shape[1], dim, _CHUNKS, SAMPLE,
         on_hopper, enable_fp_fusion=True,
     )  # fmt: skip
-    _round_values[granules, heads, batch](
-        v, packed.v_ranges, key_runs[0], packed.v, v_sums, *v.stride()[:2], keys, dim, num_warps=1,
-        enable_fp_fusion=True,
+    lost = empty(parts := triton.cdiv(granules, _VALUE_GRANULES), dim)
+    _round_values[parts, heads, batch](
+        v, packed.v_ranges, key_runs[0], packed.v, v_sums, lost, *v.stride()[:2], keys, granules, dim, _VALUE_GRANULES,
+        num_warps=2, enable_fp_fusion=True,
     )  # fmt: skip
+    _restore_means[batch * heads, dim // 16](lost, packed.v_ranges, parts, keys, dim, enable_fp_fusion=True)
 
     def rotate_and_round(x: Tensor, layer: HeadNorm | None, mean: Tensor | None, runs: Any, *out: object) -> None:
         gain, rope = (layer.weight.to(x.dtype), norm.rope.contiguous()) if norm and layer else (None, None)

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vcore_block_sparse.int8.granules import GRANULE, granule_starts, run_table
-from vcore_block_sparse.int8.quantise import Packed, own_run, to_byte
+from vcore_block_sparse.int8.quantise import Packed, run_at, to_byte
 from vcore_block_sparse.key_lists import key_lists
 
 _WHOLE, _LOG2_127 = 4, tl.constexpr(math.log2(127))
@@ -28,6 +28,44 @@ def _granules(list_ptr, place, length, whole, rest_at):
     return place
 
 
+@triton.jit
+def _step(
+    q, q_scale, k_ptr, v_ptr, notes_ptr, list_ptr, first, length, whole, rest_at, left, right, peak, unit, total,
+    DIM: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, FULL: tl.constexpr,
+):  # fmt: skip
+    """`STEP` granules from the place `first` on. If `FULL`, they follow each other and have no empty slots."""
+    slot, group, channel = tl.arange(0, 16 * STEP), tl.arange(0, 4 * STEP), tl.arange(0, DIM)
+    row, granule, noted = slot % 16, first + slot // 16, first + group // 4
+    if not FULL:
+        granule = _granules(list_ptr, granule, length, whole, rest_at)
+        noted = _granules(list_ptr, noted, length, whole, rest_at)
+    k_at = row[:, None] * DIM + ((channel // 16)[None, :] ^ (row % (DIM // 16))[:, None]) * 16 + channel[None, :] % 16
+    k_at = tl.max_contiguous(tl.multiple_of(granule[:, None] * 16 * DIM + k_at, (1, 16)), (1, 16))
+    products = tl.reshape(tl.dot(q, tl.load(k_ptr + k_at).T).to(tl.float32), (ROWS, STEP, 2, 4, 2))
+    k_scale, real = tl.split(tl.load((notes_ptr + noted * 8 + group % 4 * 2)[:, None] + tl.arange(0, 2)[None, :]))
+    top = tl.max(tl.reshape(tl.max(tl.max(products, 4), 2), (ROWS, 4 * STEP)) * k_scale[None, :], 1) * q_scale
+    # The margin covers rounding, since a level of 128 would be negative. The floor keeps the sums finite.
+    peak = tl.maximum(peak, top)
+    top = tl.maximum(top + 4e-7 * tl.abs(top), peak - 40)
+    # From the keys' rows to [ROWS, group, slot], which moves nothing between threads.
+    products = tl.reshape(tl.permute(products, (0, 1, 3, 2, 4)), (ROWS, 4 * STEP, 4))
+    logits = products * (q_scale[:, None] * k_scale[None, :])[:, :, None] - (top - _LOG2_127)[:, None, None]
+    levels = to_byte(tl.exp2(logits))
+    if not FULL:
+        real = tl.where(first + group // 4 < length, real.to(tl.int32, bitcast=True) * 255, 0)
+        levels &= ((real[:, None] >> (8 * tl.arange(0, 4)[None, :])) & 255)[None, :, :]
+    levels = tl.reshape(levels, (ROWS, 16 * STEP))
+    # The sums are kept in units of this step's levels, so that its products are added as they are.
+    decay = tl.exp2(unit - top)
+    total = total * decay + (tl.sum(levels, 1) & 0xFFFF).to(tl.float32)
+    v_at = tl.arange(0, DIM // 2)[None, :] * 16 + row[:, None]
+    v_at = tl.max_contiguous(tl.multiple_of(granule[:, None] * 16 * DIM + v_at, (16, 1)), (16, 1))
+    levels = levels.to(tl.int8)
+    left = left * decay[:, None] + tl.dot(levels, tl.load(v_ptr + v_at)).to(tl.float32)
+    right = right * decay[:, None] + tl.dot(levels, tl.load(v_ptr + 8 * DIM + v_at)).to(tl.float32)
+    return left, right, peak, top, total
+
+
 @triton.jit(do_not_specialize=["queries", "granules", "tiles", "batch_rows", "head_rows", "width", "rest_at"])
 def _attend(
     q_ptr, q_scales_ptr, k_ptr, v_ptr, notes_ptr, ranges_ptr, coarse_ptr, gate_ptr, out_ptr, runs_ptr, list_ptr,
@@ -36,7 +74,7 @@ def _attend(
 ):  # fmt: skip
     head, heads, batch = tl.program_id(1), tl.num_programs(1), tl.program_id(2).to(tl.int64)
     both, channel = batch * heads + head, tl.arange(0, DIM)
-    tile, start, count = own_run(runs_ptr, queries, ROWS)
+    tile, start, count = run_at(runs_ptr, tl.program_id(0), queries, ROWS)
     mine = tl.arange(0, ROWS) < count
     query = start + tl.where(mine, tl.arange(0, ROWS), 0)
     q = tl.load(q_ptr + (both * queries + query[:, None]) * DIM + channel[None, :])
@@ -50,37 +88,23 @@ def _attend(
     k_ptr += both * granules * 16 * DIM
     v_ptr += both * granules * 16 * DIM
     notes_ptr += both * granules * 8
-    slot, group = tl.arange(0, 16 * STEP), tl.arange(0, 4 * STEP)
-    row = slot % 16
-    k_at = row[:, None] * DIM + ((channel // 16)[None, :] ^ (row % (DIM // 16))[:, None]) * 16 + channel[None, :] % 16
-    v_at = tl.arange(0, DIM // 2)[None, :] * 16 + row[:, None]
     peak, total = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
     unit = peak
     # In two halves of the channels: before Hopper, Triton would split a wide product's columns among the warps.
     left, right = tl.zeros((ROWS, DIM // 2), tl.float32), tl.zeros((ROWS, DIM // 2), tl.float32)
-    for first in range(0, length, STEP):
-        granule = _granules(list_ptr, first + slot // 16, length, whole, rest_at)
-        k_here = tl.max_contiguous(tl.multiple_of(granule[:, None] * 16 * DIM + k_at, (1, 16)), (1, 16))
-        products = tl.reshape(tl.dot(q, tl.load(k_ptr + k_here).T).to(tl.float32), (ROWS, STEP, 2, 4, 2))
-        note_ptr = notes_ptr + _granules(list_ptr, first + group // 4, length, whole, rest_at) * 8 + group % 4 * 2
-        k_scale, real = tl.split(tl.load(note_ptr[:, None] + tl.arange(0, 2)[None, :]))
-        real = tl.where(first + group // 4 < length, real.to(tl.int32, bitcast=True) * 255, 0)
-        real = (real[:, None] >> (8 * tl.arange(0, 4)[None, :])) & 255
-        top = tl.max(tl.reshape(tl.max(tl.max(products, 4), 2), (ROWS, 4 * STEP)) * k_scale[None, :], 1) * q_scale
-        # The margin covers rounding, since a level of 128 would be negative. The floor keeps the sums finite.
-        peak = tl.maximum(peak, top)
-        top = tl.maximum(top + 4e-7 * tl.abs(top), peak - 40)
-        # From the keys' rows to [ROWS, group, slot], which moves nothing between threads.
-        products = tl.reshape(tl.permute(products, (0, 1, 3, 2, 4)), (ROWS, 4 * STEP, 4))
-        logits = products * (q_scale[:, None] * k_scale[None, :])[:, :, None] - (top - _LOG2_127)[:, None, None]
-        levels = tl.reshape(to_byte(tl.exp2(logits)) & real[None, :, :], (ROWS, 16 * STEP))
-        # The sums are kept in units of this step's levels, so that its products are added as they are.
-        decay, unit = tl.exp2(unit - top), top
-        total = total * decay + tl.sum(levels, 1).to(tl.float32)
-        v_here = tl.max_contiguous(tl.multiple_of(granule[:, None] * 16 * DIM + v_at, (16, 1)), (16, 1))
-        levels = levels.to(tl.int8)
-        left = left * decay[:, None] + tl.dot(levels, tl.load(v_ptr + v_here)).to(tl.float32)
-        right = right * decay[:, None] + tl.dot(levels, tl.load(v_ptr + 8 * DIM + v_here)).to(tl.float32)
+    rest = 0
+    if list_ptr is None and runs_ptr is None:
+        rest = (length - 1) // STEP * STEP
+        for first in range(0, rest, STEP):
+            left, right, peak, unit, total = _step(
+                q, q_scale, k_ptr, v_ptr, notes_ptr, None, first, length, whole, rest_at, left, right, peak, unit,
+                total, DIM, ROWS, STEP, True,
+            )  # fmt: skip
+    for first in tl.range(rest, length, STEP, num_stages=1 if runs_ptr is None else None):
+        left, right, peak, unit, total = _step(
+            q, q_scale, k_ptr, v_ptr, notes_ptr, list_ptr, first, length, whole, rest_at, left, right, peak, unit,
+            total, DIM, ROWS, STEP, False,
+        )  # fmt: skip
 
     for half in tl.static_range(2):
         column = half * (DIM // 2) + tl.arange(0, DIM // 2)[None, :]
