@@ -129,6 +129,8 @@ class AttentionBackend(Configurable, ABC):
     """The backend that `fast=True` may swap for this one, unless the user named it."""
     reads_hidden = True
     """Whether `attend` reads `call.hidden`. Where ranks share the tokens, that costs an exchange of its own."""
+    steady = False
+    """Whether it launches the same kernels at each step, so that a pass may be replayed. It is not inherited."""
 
     def unsupported(self, case: Case) -> str | None:
         """Why this case cannot run, or None if it can."""
@@ -203,6 +205,11 @@ class Attention:
     @property
     def _video_tokens(self) -> int:
         return math.prod(self.plan.case.geometry.grid)
+
+    @property
+    def steady(self) -> bool:
+        """Whether a recording of one step's pass serves for the others."""
+        return vars(type(self.backend)).get("steady", False) and self.mix is None and self.cache is None
 
     def enter(self, x: Tensor, dim: int = 1) -> Tensor:
         """From a per-token input in raster order, this rank's tokens in the order that the blocks work in."""

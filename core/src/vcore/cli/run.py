@@ -64,6 +64,10 @@ def run(
     models_dir: Annotated[str | None, flag(metavar="FOLDER", help="ComfyUI's models folder, to find files in.")] = None,
     variant: Annotated[str | None, flag(metavar="NAME", help="Of diffusers' weight files, such as fp16.")] = None,
     decoder: Annotated[str | None, flag(metavar="FILE", help="A tiny decoder, such as taew2_1.pth; lossy.")] = None,
+    interpolator: Annotated[
+        str | None, flag(metavar="FILE", help="An ONNX file such as RIFE, for more frames.")
+    ] = None,
+    upscaler: Annotated[str | None, flag(metavar="FILE", help="An ONNX file such as Real-ESRGAN.")] = None,
     max_memory: Flags.MaxMemory = None,
     placement: Annotated[str | None, flag(help="auto, resident, turns, streamed or sharded.")] = None,
     stages: Annotated[list[str] | None, flag("--stage", metavar="NAME", help="Add a plugin's stage.")] = None,
@@ -103,6 +107,7 @@ def run(
     if words and words[0].lower().endswith(SUFFIXES) and os.path.lexists(words[0]):
         raise VcoreError(f"{words[0]} is a file. To read prompts from it, use --prompts")
     flags["prompt"] = words[0] if words else prompt
+    flags |= {"stages.interpolate.file": flags.pop("interpolator"), "stages.upscale.file": flags.pop("upscaler")}
     values = gather(config or (), flags, assignments or ())
     if values.get("prompt") and values.get("prompts"):
         raise VcoreError("give a prompt or --prompts, not both")

@@ -22,6 +22,7 @@ class Sage(AttentionBackend):
     options: SageOptions
     replaces = "dense"
     reads_hidden = False
+    steady = True
 
     @classmethod
     def fast(cls, runtime: Runtime) -> Mapping[str, Any] | None:

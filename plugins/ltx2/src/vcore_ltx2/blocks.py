@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from vcore.attention import Attention, SelfAttention
 from vcore.layers import FeedForward
-from vcore_ltx2.layers import AddRMSNorm, HeadGate, PlainAttention, RotaryNorm
+from vcore_ltx2.layers import AddRMSNorm, Gated, HeadGate, PlainAttention, RotaryNorm
 from vcore_ltx2.rope import Ropes
 from vcore_ltx2.spec import DiTConfig, StreamConfig
 
@@ -43,11 +43,11 @@ class _Heads(nn.Module):
         self.heads = heads.heads
         self.q_norm, self.k_norm = RotaryNorm(heads.heads, heads.head_dim), RotaryNorm(heads.heads, heads.head_dim)
         self.gate = HeadGate(stream.width, heads.heads) if stream.gated else None
-        self.out = nn.Linear(heads.width, stream.width)
+        self.gated, self.out = Gated(), nn.Linear(heads.width, stream.width)
 
     def finish(self, read: Tensor, h: Tensor) -> Tensor:
         if self.gate is not None:
-            read = read * (2 * self.gate(h).sigmoid())[..., None]
+            read = self.gated(read, self.gate(h))
         return self.out(read.flatten(2))
 
 

@@ -49,5 +49,15 @@ class PlainAttention(Fusable):
         return dense_attention(q, k, v, "auto" if self.on_kernel else "torch")
 
 
+class Gated(Fusable):
+    def forward(self, x: Tensor, logits: Tensor) -> Tensor:
+        """Each head of [batch, tokens, heads, head_dim] times twice the sigmoid of its logit."""
+        if self.on_kernel:
+            from vcore_ltx2 import kernels
+
+            return kernels.gated(x, logits)
+        return x * (2 * logits.sigmoid())[..., None]
+
+
 class HeadGate(nn.Linear):
     """How much of each head's result is kept. As a subclass it escapes quantisers, which would gain nothing on it."""
