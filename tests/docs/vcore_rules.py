@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 from safetensors.torch import load_file
 
@@ -110,6 +111,22 @@ class Vcore:
             assert shape_of(line.rpartition(" | ")[2]) == (plan["num_frames"], plan["height"], plan["width"])
             assert output_of(arguments, "").stem in line
         return out
+
+    def serve(self, arguments):
+        """It would never return, so only its flags and settings are checked."""
+        with (
+            mock.patch("vcore_serve.server.run_server") as served,
+            mock.patch("vcore_serve.supervisor.run_worker") as worked,
+        ):
+            out = self.call(*arguments)
+        assert served.called or worked.called
+        return out
+
+    worker = serve
+
+    def comfyui(self, arguments):
+        Path(arguments[1], "custom_nodes").mkdir(parents=True)
+        return self.prints(arguments)
 
     def decode(self, arguments):
         provide(inputs.latents, arguments[1], None)
