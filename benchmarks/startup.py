@@ -1,9 +1,21 @@
-"""Whole `vcore run` processes on the full-size folder: what compiling costs a short run, and host memory."""
+"""Whole `vcore run` processes on the full-size folder: beside a diffusers script, what compiling costs, and memory."""
 
 import sys
 from collections.abc import Iterator
 
 from benchmarks.harness import GIB, Bench, Row, run_process
+
+SCRIPT = """
+import sys, torch
+from diffusers import AutoencoderKLWan, WanPipeline
+from diffusers.utils import encode_video
+
+vae = AutoencoderKLWan.from_pretrained(sys.argv[1], subfolder="vae", torch_dtype=torch.float32)
+pipe = WanPipeline.from_pretrained(sys.argv[1], vae=vae, torch_dtype=torch.bfloat16).to("cuda")
+frames = pipe("a fox", height=480, width=832, num_frames=81, num_inference_steps=1).frames[0]
+encode_video(frames, fps=16, output_path=sys.argv[2])
+"""
+"""As in diffusers' own example."""
 
 
 def measure(bench: Bench) -> Iterator[Row]:
@@ -25,6 +37,10 @@ def measure(bench: Bench) -> Iterator[Row]:
     warm, _ = run("auto")
     yield Row("One step to an MP4, empty kernel cache, beside `--kernels torch`", "s", cold, uncompiled, target=1)
     yield Row("The same, second run", "s", warm, uncompiled, target=1)
+    peer = min(
+        run_process([sys.executable, "-c", SCRIPT, bench.checkpoint, bench.scratch / "peer.mp4"])[0] for _ in "12"
+    )
+    yield Row("That second run, beside a diffusers script", "s", warm, peer, target=2)
     again = len(cached().items() - compiled.items())
     yield Row(f"Files compiled by the second run (the first: {len(compiled)})", "", again, limit=0)
     shard = max(path.stat().st_size for path in bench.checkpoint.rglob("*.safetensors")) / GIB

@@ -70,6 +70,16 @@ def _tiny_decoder(model):
     video("-m", model, "--decoder", "tiny.safetensors")
 
 
+def _serve(model):
+    """The tests run the server. Here, its page and nodes must have come with the wheel."""
+    from importlib import resources
+
+    shutil.rmtree("comfy", ignore_errors=True)
+    Path("comfy/custom_nodes").mkdir(parents=True)
+    script("vcore", "comfyui", "comfy")
+    assert list(Path("comfy").rglob("*.json")) and (resources.files("vcore_serve") / "static/index.html").is_file()
+
+
 def _scaffold(model):
     shutil.rmtree("sample", ignore_errors=True)
     script("vcore", "new-plugin", "sample", "--kind", "sound-model")
@@ -94,6 +104,7 @@ USES = {
     "vcore-cache": lambda model: video("-m", model, "--cache", "first-block"),
     "vcore-quant": lambda model: video("-m", model, "--quantize", "int8"),
     "vcore-scaffold": _scaffold,
+    "vcore-serve": _serve,
     "vcore-train": _finetune,
     "vcore-distill": lambda model: _train(model, "dmd2", student_interval=1, timesteps=[1000]),
 }
@@ -105,6 +116,7 @@ HINTS = {
     "vcore-enhance": ("run", "a red ball", "--decoder", "tiny.safetensors"),
     "vcore-cache": ("run", "a red ball", "--teacache"),
     "vcore-quant": ("run", "a red ball", "--quantize", "fp8"),
+    "vcore-serve": ("serve",),
     "vcore-scaffold": ("new-plugin", "absent", "--kind", "stage"),
 }
 """Commands that must say what to install. Nothing depends on these packages, so one round removes them all."""

@@ -21,6 +21,7 @@ from vcore.cli.progress import SECONDS_BETWEEN_LINES, showing_progress, time_lef
 from vcore.cli.prompts import Row, about
 from vcore.cli.ranks import on_ranks
 from vcore.cli.setup import among, make_pipeline, prompt_rows, requests_of
+from vcore.cli.startup import importing, wake
 from vcore.cli.terminal import say, show
 from vcore.errors import VcoreError
 from vcore.files import user_path
@@ -218,14 +219,18 @@ def _make(
 
 def _run(values: Mapping[str, Any], options: RunOptions, ranks: int, world: Group) -> None:
     started = time.perf_counter()
-    pipe, settings = make_pipeline(values, _OWN, num_gpus=1)
+    with importing():
+        pipe, settings = make_pipeline(values, _OWN, num_gpus=1)
+    if not options.dry_run:
+        wake(pipe.runtime)
 
     def plan() -> list[Job]:
         if options.prompts:
             return _row_jobs(pipe, prompt_rows(options.prompts, pipe, settings, ["output"]), settings, options)
         return [_one_job(pipe, {**settings, **seed}, options) for seed in options.seeds]
 
-    jobs = world.by_first(plan)
+    with importing():
+        jobs = world.by_first(plan)
     waiting, sp_size = [job for job in jobs if not job.finished], options.sp_size
     # Decided by the work alone and not by what is cached, so that a command always makes the same video.
     brief = sum(job.seconds_saved for job in jobs) < COMPILING_SECONDS
@@ -251,7 +256,8 @@ def _run(values: Mapping[str, Any], options: RunOptions, ranks: int, world: Grou
             show(_as_json(job, read_settings(job.path), {}))
     if waiting:
         # The largest video is the one that a cap would refuse, and that should come before any work.
-        pipe.memory(pipe.request(**max(waiting, key=lambda job: job.pixels).settings))
+        with importing():
+            pipe.memory(pipe.request(**max(waiting, key=lambda job: job.pixels).settings))
         _say_split(memory := pipe.memory(first := pipe.request(**waiting[0].settings)), first)
         _say_placement(memory)
         if pipe.checkpoint.hub_id:

@@ -7,6 +7,7 @@ import typer
 
 from vcore.cli.config import flag, gather
 from vcore.cli.records import SUFFIXES
+from vcore.cli.startup import importing
 from vcore.commands import Flags
 from vcore.errors import VcoreError
 
@@ -114,6 +115,7 @@ def run(
     if not str(values.get("prompt") or "").strip() and not any(map(values.get, ("prompts", "image", "actions"))):
         raise VcoreError('give a prompt, as in: vcore run "a red ball bouncing in the snow"')
 
-    from vcore.cli.jobs import run_jobs
+    with importing():
+        from vcore.cli.jobs import run_jobs
 
     run_jobs(values)
