@@ -158,8 +158,11 @@ def router(service: Service) -> APIRouter:
 
     @api.get("/videos/{video_id}/content", response_class=FileResponse)
     def content(video_id: str, variant: str = "video") -> Response:
-        """The MP4, its `thumbnail`, or another of the video's `variants`."""
-        key = service.result(service.find(video_id), variant)
+        """The MP4, its `thumbnail`, or another of the video's `variants`. A job that runs has a `preview`."""
+        job = service.find(video_id)
+        if variant == "preview" and (picture := service.jobs.preview(job.id)):
+            return Response(picture, headers={"cache-control": "no-store"}, media_type=_TYPES[".webp"])
+        key = service.result(job, variant)
         return _file(service, key, video_id + "".join(PurePosixPath(key).suffixes))
 
     @api.get("/videos/{video_id}/inputs/{name}", response_class=FileResponse)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import sqlalchemy as sa
 from PIL import Image
 from torch import Tensor
@@ -28,6 +29,10 @@ _THUMBNAIL = 640, 640
 DECODING_SHARE = 0.2
 # Previews come this far apart, and take at most a tenth of the time.
 _PREVIEW_SECONDS, _PREVIEW_PATIENCE = 0.4, 9
+
+
+def _in_8_bits(frame: Frames) -> Frames:
+    return frame if frame.dtype == np.uint8 else (frame >> 8).astype(np.uint8)
 
 
 def describe_failure(error: BaseException) -> dict[str, str]:
@@ -99,7 +104,7 @@ class Attempt:
         for chunk in stream:
             self._chunks.put(chunk)
             if count <= total // 2 < count + len(chunk):
-                self._thumbnail = chunk[total // 2 - count]
+                self._thumbnail = _in_8_bits(chunk[total // 2 - count])
                 nearly_done()
             count += len(chunk)
             self._decoded = min(count / total, 1)
@@ -108,7 +113,7 @@ class Attempt:
         self._chunks.put(None)
         if self._latents is not None:
             self.decoding_share = min(max((now - self._last_step) / (now - self._started + 1e-9), 0.01), 0.9)
-            self._previewer.learn(self._latents, chunk)
+            self._previewer.learn(self._latents, _in_8_bits(chunk[-1]))
         self._latents = None
 
     def abandon(self, error: BaseException) -> None:
@@ -126,7 +131,7 @@ class Attempt:
         write_video(folder / "video.mp4", self._frames(), stream.settings, outputs=stream.outputs)
         assert self._thumbnail is not None
         (picture := Image.fromarray(self._thumbnail)).thumbnail(_THUMBNAIL)
-        picture.save(folder / "thumbnail.webp", quality=85, method=0)
+        picture.save(folder / "thumbnail.webp", quality=92, method=0)
         files = sorted(folder.iterdir())
         for file in files:
             self._jobs.storage.put(file, f"{self.job.id}/{self.job.attempts}/{file.name}")

@@ -44,6 +44,12 @@ def from_form(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
+def length_of(request: Request) -> int:
+    """The frames of the whole video. Each shot begins with the last frame of what came before."""
+    shots = 1 + len(request.then or ())
+    return (len(request.extend.frames) if request.extend else 1) + shots * (request.num_frames - 1)
+
+
 def _plain(name: str, value: Any, depth: int = 0) -> None:
     """A sampler's or a guidance method's options have no schema here, so none may look like a path."""
     if isinstance(value, UploadFile):
@@ -143,8 +149,7 @@ class Intake:
         return field, re.sub(rf"^{field}(\.\S+)?: ", "", line)
 
     def _limit(self, request: Request) -> None:
-        shots = 1 + len(getattr(request, "then", None) or ())
-        if (pixels := shots * request.num_frames * request.height * request.width) > (most := self._limits.max_pixels):
+        if (pixels := length_of(request) * request.height * request.width) > (most := self._limits.max_pixels):
             field = next(
                 (name for name in ("seconds", "num_frames", "width", "height") if name in self.settings), "size"
             )

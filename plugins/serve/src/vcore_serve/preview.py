@@ -55,11 +55,11 @@ class Previewer:
             colours = x @ weights[:-1] + weights[-1]
         return (colours.clip(0, 1) * 255).round().astype(np.uint8)
 
-    def learn(self, latents: Tensor, frames: Frames) -> None:
-        """From the ends of a finished video and of its latents."""
+    def learn(self, latents: Tensor, last: Frames) -> None:
+        """From a finished video's latents and its last frame."""
         if self._tiny is None:
             x = functional.pad(latents[0, :, -1].float().cpu().flatten(1).T, (0, 1), value=1)
-            small = Image.fromarray(frames[-1]).resize((latents.shape[4], latents.shape[3]), Image.Resampling.BOX)
+            small = Image.fromarray(last).resize((latents.shape[4], latents.shape[3]), Image.Resampling.BOX)
             moments = x.T @ torch.cat([x, torch.tensor(np.asarray(small)).flatten(0, 1) / 255], 1) / len(x)
             if moments.isfinite().all():
                 self._moments = moments if self._moments is None else _MEMORY * self._moments + moments

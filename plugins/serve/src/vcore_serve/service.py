@@ -17,7 +17,7 @@ from vcore_serve import loans
 from vcore_serve.attempt import FORMAT
 from vcore_serve.catalog import Served, lora_files, open_models
 from vcore_serve.errors import Refusal, without_paths
-from vcore_serve.intake import Intake
+from vcore_serve.intake import Intake, length_of
 from vcore_serve.jobs import COMPLETED, ID, QUEUED, RECEIVING, UNFINISHED, Job, Jobs, new_id
 from vcore_serve.schema import body_schema
 from vcore_serve.settings import Settings
@@ -79,7 +79,8 @@ class Service:
             intake = Intake(model, self.settings, Path(folder), self._fetch)
             intake.read({name: value for name, value in given.items() if name != "model"})
             with self._checking:
-                format = intake.check().model_dump(include=set(FORMAT))
+                request = intake.check()
+            format = request.model_dump(include=set(FORMAT)) | {"num_frames": length_of(request)}
             size = sum(file.stat().st_size for file in intake.files.values())
             values = {"model": model.name, "settings": intake.settings, "inputs": intake.inputs, "format": format}
             with self._admitting:
