@@ -188,7 +188,9 @@ class Engine:
         asked = {**saved.settings, **saved.settings.get("generated", {})}
         # Of the saved request, only the frame rate and the stages' own settings can still matter.
         own = components.defaults.request_type.model_fields.keys() - components.model.request_type.model_fields.keys()
-        given = {name: asked[name] for name in {"fps", *own} & asked.keys()} | ({} if fps is None else {"fps": fps})
+        given = {name: asked[name] for name in {"fps", "bit_depth", *own} & asked.keys()} | (
+            {} if fps is None else {"fps": fps}
+        )
         request = components.model.request_for(saved.latents[VIDEO].shape, components.defaults.typical(**given))
         start, latents = self._decoding_starts(), Given(saved.latents)
         # The video's latents alone, as a preview has them, give a video without the model's other streams.
