@@ -15,7 +15,7 @@ from vcore.files import atomic_write, check_version, parse_json, read_text
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 MARKED = re.compile(r"^<!--(\w+)-->\n.*?^<!--/\1-->$", re.M | re.S)
-# These name their rows "case: measure", and get a column for each case.
+# These name their rows "case: measure", and get a column for each case, or a row if the cases are many.
 BY_CASE = ("memory", "training", "lossy", "learning", "learning_causal")
 
 Json = Mapping[str, Any]
@@ -81,7 +81,10 @@ def _by_case(rows: Sequence[Json]) -> list[str]:
         for measure in measures
     ]
     others = [row for row in rows if row["measure"].partition(": ")[0] not in cases]
-    return [*([_table(["Measure", *cases], cells)] if cases else []), *([_plain(others)] if others else [])]
+    table = [["Measure", *cases], *cells]
+    if len(cases) > 5:
+        table = [list(line) for line in zip(["Option", *cases], *cells, strict=True)]
+    return [*([_table(table[0], table[1:])] if cases else []), *([_plain(others)] if others else [])]
 
 
 def section(suite: str, report: Json) -> str:
