@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import vcore
 from tests.helpers import SMALL, edit_json, picture
 from tests.lora import files as loras
+from tests.wan.tiny import make_dit
 from vcore.media.write import write_video
 
 # Every family's size rule takes this one.
@@ -47,7 +48,18 @@ def publish_wan(repo, tiny, folder):
 
 
 def dit_weights(model):
+    if str(model).endswith(".safetensors"):
+        return load_file(model)
     return loras.base_weights(vcore.Pipeline(model).checkpoint.folder)
+
+
+def whole_dit(path, model):
+    """One that is told by its tensors, and so has heads of the published width."""
+    save_file(make_dit(num_attention_heads=1, attention_head_dim=128).state_dict(), path)
+
+
+def part_file(folder):
+    return lambda path, _: save_file(loras.base_weights(vcore.Pipeline(MODEL).checkpoint.folder, folder), path)
 
 
 def lora(path, model):

@@ -95,6 +95,8 @@ class Reader:
             provide(inputs.footage, folder / name, None)
         for name in re.findall(r"[\w./-]+\.(?:png|jpg)", snippet.code):
             provide(inputs.image, folder / name, None)
+        for name in re.findall(r"[\w./-]+\.safetensors", snippet.code):
+            provide(inputs.lora, folder / name, "Wan-AI/Wan2.2-TI2V-5B-Diffusers")
         if videos:
             self.vcore(["prepare", str(file), "-m", MODEL, "-o", str(folder / "set"), "--num-frames", "5"])
             assert not any(skipped.read_text() for skipped in folder.glob("set/skipped.jsonl"))

@@ -25,7 +25,10 @@ INPUT_FLAGS = {
     ("--transformer", "--transformer-2"): inputs.single_file,
     ("--image", "--image-path"): inputs.image,
     ("--prompts",): inputs.prompts,
+    ("--text-encoder",): inputs.part_file("text_encoder"),
+    ("--vae",): inputs.part_file("vae"),
 }
+COMFYUI_FOLDERS = {"-m": "diffusion_models", "--transformer": "diffusion_models", "--lora": "loras"}
 
 
 def model_of(arguments):
@@ -82,9 +85,15 @@ class Vcore:
     plugins = doctor = quantize = prints
 
     def provide_inputs(self, arguments):
+        def placed(flag, name):
+            tree = value(arguments, "--models-dir", default="")
+            return f"{tree}/models/{COMFYUI_FOLDERS[flag]}/{name}" if tree and flag in COMFYUI_FOLDERS else name
+
+        if (model := model_of(arguments)).endswith(".safetensors"):
+            provide(inputs.whole_dit, model := placed("-m", model), None)
         for flags, make in INPUT_FLAGS.items():
             for name in values(arguments, *flags):
-                provide(make, name, model_of(arguments))
+                provide(make, placed(flags[0], name), model)
         for name, _, file in (setting.partition("=") for setting in values(arguments, "--set")):
             if name == "attention.strategy":
                 provide(inputs.strategy, file, model_of(arguments))
