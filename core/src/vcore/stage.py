@@ -270,7 +270,9 @@ def check_wiring(stages: Iterable[Stage], parts: Mapping[str, object] | None = N
             unknown = [name for name in stage.uses if name not in parts]
             problems += [Problem("uses", f"parts among {', '.join(parts)}", repr(n), stage.name) for n in unknown]
         readers |= {key: stage.name for key in stage.needs if key.streamed and key in available}
-        available = available - {key for key in stage.needs if key.streamed} | {*stage.provides}
+        # A stage that only changes a value, and may not apply, does not stand for one that makes it.
+        made = {key for key in stage.provides if key.streamed or key not in stage.needs}
+        available = available - {key for key in stage.needs if key.streamed} | made
     problems += missing([FRAMES] if LATENTS in readers else [LATENTS, FRAMES], "pipeline")
     if problems:
         raise CheckFailed(problems)

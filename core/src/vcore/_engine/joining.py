@@ -61,9 +61,10 @@ class KeepSound(Stage):
         def between(sound: Sound | None, first: int, last: int) -> np.ndarray:
             count = round((last - first) * rate / request.fps)
             samples = sound.at_rate(rate).samples[:, round(first * rate / request.fps) :] if sound else np.zeros((1, 0))
-            samples = np.pad(samples[:, :count], ((0, 0), (0, max(count - samples.shape[1], 0))))
-            return np.broadcast_to(samples, (channels, count))
+            filled = np.pad(samples[:, :count], ((0, 0), (0, max(count - samples.shape[1], 0))))
+            return np.broadcast_to(filled, (channels, count))
 
-        pieces = [between(clip.sound, 0, len(clip.frames) if request.extend else self._new_frames)]
+        # A model that gives fewer frames than it was asked for has left out the first.
+        pieces = [between(clip.sound, 0 if request.extend else len(clip.frames) - self._new_frames, len(clip.frames))]
         pieces += [between(new, 1, self._new_frames)] if request.extend else []
         state[SOUND] = Sound(np.concatenate(pieces, 1, dtype=np.float32), rate)

@@ -43,7 +43,7 @@ def _opened(name: str, given: Any, fps: float) -> Path | Clip:
             images = list(map(read_image, given))
             if len({image.size for image in images}) > 1:
                 raise VcoreError(f"the frames of {name} differ in size")
-            return Clip(np.stack(images), fps)
+            return Clip(np.array(images), fps)
     kinds = "a path, a Video, a Clip, a list of images or uint8 [frames, height, width, 3]"
     raise VcoreError(f"{name} is {kinds}, not {given!r:.40}")
 

@@ -56,7 +56,8 @@ def check_model(
         if video.sound:
             _check_sound(video, video.sound)
         for watch in (watch for watch in watcher.watches if watch.stage.applies(request)):
-            watch.require_all_used()
+            # A live model may have parts for what is sent to a stream, which nothing here does.
+            watch.require_all_used(parts=pipe.model.live() is None)
         if any(isinstance(watch.stage, EncodeVideo) for watch in watcher.watches):
             shapes = pipe.encode(video, fps=video.settings["fps"]).shape, video.latents.shape
             require(shapes[0] == shapes[1], f"`EncodeVideo` makes latents of {list(shapes[0])}, not {list(shapes[1])}")

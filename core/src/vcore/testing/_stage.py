@@ -50,8 +50,8 @@ class _Watch:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._run, name)
 
-    def require_all_used(self) -> None:
-        for declaration, verb in (("needs", "read"), ("provides", "set"), ("uses", "took")):
+    def require_all_used(self, parts: bool = True) -> None:
+        for declaration, verb in (("needs", "read"), ("provides", "set"), ("uses", "took"))[: 2 + parts]:
             for item in getattr(self.stage, declaration):
                 require(
                     item in self._seen[declaration],

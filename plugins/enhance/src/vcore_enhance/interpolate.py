@@ -74,7 +74,8 @@ class Interpolate(NetworkStage):
         state[FRAMES] = self._frames(state[FRAMES], run)
 
     def _frames(self, chunks: Iterator[Frames], run: Run) -> Iterator[Frames]:
-        factor, before = cast(InterpolateRequest, run.request).interpolate_by, None
+        factor = cast(InterpolateRequest, run.request).interpolate_by
+        before: Planes | None = None
         for frame in (frame for chunk in chunks for frame in chunk):
             now, times = to_planes(frame), np.arange(1, factor) / factor
             added = [] if before is None else [between(run.part(self.name), before, now, time) for time in times]

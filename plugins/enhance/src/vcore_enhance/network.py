@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +26,7 @@ _CUDA, _CPU, _ONLY_FATAL = "CUDAExecutionProvider", "CPUExecutionProvider", 4
 
 
 def to_planes(frame: NDArray[Any]) -> Planes:
-    return frame.transpose(2, 0, 1)[None].astype(np.float32) / np.iinfo(frame.dtype).max
+    return np.divide(frame.transpose(2, 0, 1)[None], np.iinfo(frame.dtype).max, dtype=np.float32)
 
 
 def to_frame(planes: Planes, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -104,7 +104,7 @@ class NetworkOptions(Options):
 class NetworkStage(Stage):
     """It opens the file on the CPU at once, since what the network makes of frames decides the video's format."""
 
-    options_type: type[NetworkOptions] = NetworkOptions  # type: ignore[misc]
+    options_type: ClassVar[type[NetworkOptions]] = NetworkOptions
     options: NetworkOptions
     needs = provides = (FRAMES,)
     overlaps = takes_uint16 = True

@@ -95,5 +95,5 @@ class Upscale(NetworkStage):
         planes = enlarged(run.part(self.name), to_planes(frame), self.factor, self.options.tile)
         if planes.shape[2:] != (size := self._size(frame.shape[0], frame.shape[1], run.request)):
             resized = [Image.fromarray(plane).resize(size[::-1], Image.Resampling.LANCZOS) for plane in planes[0]]
-            planes = np.stack(resized)[None]
+            planes = np.array(resized)[None]
         return to_frame(planes, frame.dtype)

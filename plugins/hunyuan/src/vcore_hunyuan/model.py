@@ -45,7 +45,7 @@ class Hunyuan(FlowModel):
         super().__init__(checkpoint, options)
         self.spec = Spec.read(checkpoint, self.options)
         if self.spec.dit.image_condition_type:
-            self.request_type = ImageRequest  # type: ignore[misc]
+            self.request_type = ImageRequest  # type: ignore[misc, assignment]
 
     @property
     def takes_image(self) -> Literal["never", "always"]:

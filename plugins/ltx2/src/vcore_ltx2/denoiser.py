@@ -1,6 +1,9 @@
 """LTX-2's prediction, with any given images held in their places."""
 
 import dataclasses
+import functools
+import math
+from collections import defaultdict
 from typing import cast
 
 import torch
@@ -11,6 +14,7 @@ from vcore.sampling import Branch, Denoiser
 from vcore.stage import Run, State
 from vcore_ltx2.conditioning import KEYFRAMES
 from vcore_ltx2.guidance import Weakened
+from vcore_ltx2.passes import LEAST_STEPS, MOST_TOKENS, Passes
 from vcore_ltx2.rope import audio_ropes, video_ropes
 from vcore_ltx2.spec import AUDIO, LTX2Request, spec_of
 
@@ -40,6 +44,8 @@ class LTX2Denoiser(Denoiser):
         handle = run.attention(run.model.geometry(request))
         if why := handle.backend.unsupported(handle.plan.case):
             raise VcoreError(f"the attention backend cannot run at {request.height} x {request.width}: {why}")
+        self.replays = not self.stage and math.prod(grid) <= MOST_TOKENS and request.num_inference_steps >= LEAST_STEPS
+        self.passes = defaultdict[Branch, Passes](Passes)
 
     def _pinned(self, x: Latents) -> Latents:
         video = x[VIDEO].clone() if self.given else x[VIDEO]
@@ -53,8 +59,11 @@ class LTX2Denoiser(Denoiser):
             attention = dataclasses.replace(attention, cache=None)
         timesteps = sigmas.map(lambda sigma: x[VIDEO].new_full((1,), sigma) * 1000)
         prompts = [self.text(branch.negative), *([self.text(True)] if branch.mix else [])]
-        weakened = (branch.perturbed, branch.isolated) if isinstance(branch, Weakened) else ()
-        velocity = self.run.part(self.part)(pinned, timesteps, prompts, self.ropes, attention, self.clean, *weakened)
+        dit, given = self.run.part(self.part), {"prompts": prompts, "ropes": self.ropes, "attention": attention}
+        weakened = {"perturbed": branch.perturbed, "isolated": branch.isolated} if isinstance(branch, Weakened) else {}
+        forward = functools.partial(dit, **given, clean=self.clean, **weakened)
+        replays = self.replays and attention.steady and self.run.can_replay(self.part)
+        velocity = self.passes[branch](dit, forward, pinned, timesteps) if replays else forward(pinned, timesteps)
         if self.given and sigmas[VIDEO]:
             # The sampler moves the given frames too. Guidance must find the clean estimate that the DiT meant.
             velocity[VIDEO] = velocity[VIDEO] + (x[VIDEO] - pinned[VIDEO]) / sigmas[VIDEO]

@@ -62,7 +62,7 @@ class Wan(Model):
         self.options = self.options.model_copy(update={"sampler": self.spec.sampler})
         if self.spec.task == "vace":
             vace.check_spec(self.spec, checkpoint.name)
-            self.request_type = vace.VaceRequest  # type: ignore[misc]
+            self.request_type = vace.VaceRequest  # type: ignore[misc, assignment]
 
     def required_attention(self) -> str | None:
         return "causal" if self.spec.sampler == "causal" else None
@@ -177,7 +177,7 @@ class Wan(Model):
             "decoder": (75 if self.spec.vae.is_residual else 52) * plane * width * itemsize,
             "vae_encoder": 70 * plane * self.spec.vae.base_dim * encoding,
         }
-        if request.video or cast(WanRequest, request).last_image or self.follows_video:
+        if request.video or getattr(request, "last_image", None) or self.follows_video:
             # All the pixels in float32, for VACE also under each side of the mask.
             sizes["vae_encoder"] += (40 if self.follows_video else 16) * request.num_frames * pixels
         if self.follows_video:

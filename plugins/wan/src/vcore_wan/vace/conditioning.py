@@ -59,7 +59,7 @@ def problems(request: VaceRequest, spec: Spec) -> Iterator[Problem]:
 def _on_white(image: Image.Image, run: Run) -> Tensor:
     """Whole, in the middle of a frame. As in diffusers, its sides are first rounded down to whole latents."""
     stride, size = spec_of(run.model).vae.space_stride, (run.request.height, run.request.width)
-    sides = [max(side // stride, 1) * stride for side in (image.height, image.width)]
+    sides = max(image.height // stride, 1) * stride, max(image.width // stride, 1) * stride
     scale = min(size[0] / sides[0], size[1] / sides[1])
     height, width = (max(int(side * scale), 1) for side in sides)
     pixels = F.interpolate(image_pixels(image, *sides, run.runtime.device)[None], (height, width), mode="bilinear")
