@@ -27,6 +27,7 @@ SUITES = {
     "wan14b": "cuda",
     "a14b": "cuda",
     "lora_switch": "cuda",
+    "tasks": "cuda",
     "matrix": "cuda",
     "wan5b": "cuda",
     "causal": "cuda",

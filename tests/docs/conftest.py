@@ -1,8 +1,10 @@
 import huggingface_hub
 import pytest
 import torch
+from diffusers import HunyuanVideoPipeline
 
 from tests.docs import flags, inputs
+from tests.hunyuan.tiny import save_image_pipeline
 
 
 @pytest.fixture(scope="session")
@@ -21,6 +23,12 @@ def hub(published, tiny, request, tmp_path, tmp_path_factory, monkeypatch):
     """Resolves each hub id to a tiny checkpoint of its kind, on a machine without a GPU."""
 
     def download(repo, **_):
+        if "HunyuanVideo-I2V" in repo:
+            if repo not in published:
+                base = HunyuanVideoPipeline.from_pretrained(request.getfixturevalue("hunyuan"))
+                save_image_pipeline(folder := tmp_path_factory.mktemp("commit"), base, "token_replace")
+                published[repo] = folder
+            return published[repo]
         for family in ("hunyuan", "stepvideo"):
             if family in repo.lower():
                 return request.getfixturevalue(family)

@@ -7,6 +7,8 @@ import re
 from unittest import mock
 
 import vcore.cli
+from vcore_enhance.interpolate import Interpolate
+from vcore_enhance.upscale import Upscale
 from vcore_hunyuan.model import Hunyuan
 from vcore_stepvideo.model import StepVideo
 from vcore_wan.model import Wan
@@ -40,7 +42,7 @@ def benchmark_flags():
 @functools.cache
 def model_flags():
     """`vcore run` takes a model's own settings as flags, which its help does not list."""
-    kinds = (Wan, Hunyuan, StepVideo)
+    kinds = (Wan, Hunyuan, StepVideo, Interpolate, Upscale)
     return {f"--{name.replace('_', '-')}" for kind in kinds for name in kind.request_type.model_fields}
 
 

@@ -10,8 +10,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import vcore
+from tests.enhance import networks
 from tests.helpers import SMALL, edit_json, picture
 from tests.lora import files as loras
+from tests.tasks import media
 from tests.wan.tiny import make_dit
 from vcore.media.write import write_video
 
@@ -24,6 +26,8 @@ MODEL = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 def wan_variant(repo):
     if "TI2V" in repo:
         return "ti2v"
+    if task := re.search("VACE|FLF2V", repo):
+        return task[0].lower()
     causal = re.search("SFWan|CausalWan", repo)  # These take an image through the weights for text.
     return ("i2v" if re.search("I2V|InP", repo) and not causal else "t2v") + "-experts" * ("A14B" in repo)
 
@@ -89,6 +93,18 @@ def prompts(path, model):
 
 def video(path, model):
     vcore.load(MODEL).generate("a red ball", **SMALL | SIZE).save(path)
+
+
+def source_clip(path, model):
+    media.saved(path, media.frames(SIZE["num_frames"], SIZE["height"], SIZE["width"]))
+
+
+def interpolator(path, model):
+    networks.interpolator(path)
+
+
+def upscaler(path, model):
+    networks.upscaler(path, 4)
 
 
 def footage(path, model):

@@ -23,7 +23,10 @@ RANKS = ("--num-gpus", "--sp-size")
 INPUT_FLAGS = {
     ("--lora", "--lora-path"): inputs.lora,
     ("--transformer", "--transformer-2"): inputs.single_file,
-    ("--image", "--image-path"): inputs.image,
+    ("--image", "--image-path", "--last-image", "--reference-image", "--mask"): inputs.image,
+    ("--video", "--extend"): inputs.source_clip,
+    ("--interpolator",): inputs.interpolator,
+    ("--upscaler",): inputs.upscaler,
     ("--prompts",): inputs.prompts,
     ("--text-encoder",): inputs.part_file("text_encoder"),
     ("--vae",): inputs.part_file("vae"),
