@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from diffusers import WanTransformer3DModel
-from diffusers.loaders import single_file_utils
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import UMT5EncoderModel
@@ -64,11 +63,9 @@ def comfyui_vae(tensors):
 
 
 def test_hunyuan_as_tencent_and_comfyui_save_it(hunyuan, hub, tmp_path):
-    hub["hunyuanvideo-community/HunyuanVideo"], (_, dit) = hunyuan, renamed(hunyuan, "original")
+    hub["hunyuanvideo-community/HunyuanVideo"], (weights, dit) = hunyuan, renamed(hunyuan, "original")
     torch.save({"module": dit}, tmp_path / "mp_rank_00_model_states.pt")
-    theirs = write(
-        tmp_path / "dit.safetensors", single_file_utils.convert_hunyuan_video_transformer_to_diffusers(dict(dit))
-    )
+    theirs = write(tmp_path / "dit.safetensors", weights)
     llama = base_weights(hunyuan, "text_encoder")
     write(
         tmp_path / "text_encoders/llava_llama3_fp16.safetensors",

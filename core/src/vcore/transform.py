@@ -49,9 +49,8 @@ class Change:
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         """The same change with each tensor passed through a function, as to another device."""
         own: dict[str, Any] = {name: function(x) for name, x in vars(self).items() if isinstance(x, Tensor)}
-        return replace(
-            self, **own, **{name: x.map(function) for name, x in vars(self).items() if isinstance(x, Change)}
-        )
+        own |= {name: x.map(function) for name, x in vars(self).items() if isinstance(x, Change)}
+        return replace(self, **own)
 
     def add_to(self, rows: Tensor, base: Tensor) -> None:
         """Change its float32 rows in place. `base` is what they were before any change."""

@@ -105,7 +105,7 @@ class Engine:
             self._use(new, fast)
             previous.close()
 
-    def request(self, prompt: str | Request, settings: Mapping[str, Any]) -> Request:
+    def request(self, prompt: str | Sequence[str] | Request | None, settings: Mapping[str, Any]) -> Request:
         if isinstance(prompt, Request) and settings:
             raise VcoreError(f"a Request already holds every setting, so leave out {', '.join(settings)}")
         defaults, given = (
