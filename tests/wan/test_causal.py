@@ -15,9 +15,9 @@ from tests.helpers import edit_json, error, picture
 from tests.wan.masked import Masked, handle
 from vcore.attention import Call
 from vcore.dense import Dense
+from vcore.replay import Replay
 from vcore.stage import Stage, insert
 from vcore_wan.causal.attention import CLIP_FRAMES, ROLLOUT, Causal, CausalOptions
-from vcore_wan.causal.replay import Replay
 from vcore_wan.dit import WanDiT
 
 SIZE = {"height": 32, "width": 48, "num_frames": 29, "seed": 0}
@@ -229,3 +229,27 @@ def test_a_window_runs_past_the_rope_table_in_the_same_memory(tiny):
     short, long = (pipe.request("a ball", height=16, width=16, num_frames=n, timesteps=[1000]) for n in (801, 4401))
     assert pipe.memory(short) == pipe.memory(long)
     assert (latents := pipe.denoise(long)).shape[2] == 1101 and latents.isfinite().all()
+
+
+def test_an_endless_stream_outlasts_its_window_and_takes_a_new_prompt_at_the_next_block(tiny):
+    options = {"model_options": {"sampler": "causal"}, "attention_options": {"window": 4}}
+    pipe, size = (
+        vcore.load(tiny(), device="cpu", **options),
+        {"height": 16, "width": 16, "seed": 0, "timesteps": [1000]},
+    )
+
+    def frames(first, second=None, after=4):
+        stream = pipe.stream(first, **size, endless=True)
+        chunks = list(itertools.islice(stream, after))
+        if second:
+            stream.send(prompt=second)
+        return np.concatenate([*chunks, *itertools.islice(stream, 9 - after)])
+
+    usual, changed = frames("a red ball"), frames("a red ball", "a blue cube at night")
+    assert len(usual) == 33 and np.array_equal(usual, frames("a red ball", "a red ball"))
+    assert np.array_equal(usual[:21], changed[:21]) and not np.array_equal(usual[21:25], changed[21:25])
+    assert np.array_equal(usual, frames("a blue cube at night", "a red ball", after=0))
+    with pytest.raises(vcore.VcoreError, match="cannot be saved"):
+        pipe.stream("a", **size, endless=True).save("never.mp4")
+    with pytest.raises(vcore.VcoreError, match="in one piece"):
+        vcore.Pipeline(tiny(), device="cpu").stream("a", **size | {"timesteps": None}).send(prompt="b")

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor
@@ -74,6 +75,8 @@ class Trainable(Configurable, ABC):
     """The parts that `encode_text`, `encode_video` and `encode_image` take."""
     timesteps_by_frame = False
     """Whether `velocity` also takes timesteps of [batch, t]."""
+    takes_actions = False
+    """Whether each clip comes with a file for `encode_actions`."""
 
     def __init__(self, model: "Model", options: Options | None = None) -> None:
         super().__init__(options)
@@ -98,6 +101,10 @@ class Trainable(Configurable, ABC):
     def encode_image(self, pixels: Tensor, encoders: Encoders) -> Row:
         """For a model that takes an image, what it reads of the first frame of these pixels."""
         raise VcoreError("this model makes video from text alone")
+
+    def encode_actions(self, file: Path, frames: Sequence[int], fps: float) -> Row:
+        """What a player did in a clip. `frames` are its frames' numbers in their video, which has `fps` a second."""
+        raise VcoreError("this model takes no actions")
 
     def normalise(self, latents: Tensor) -> Tensor:
         """From the result of `encode_video`, with or without a batch dimension, to what the DiT works on."""

@@ -1,6 +1,7 @@
 """Runs one request through the stages, checking and timing them."""
 
 import dataclasses
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,7 +18,9 @@ from vcore._engine.store import Loaded, Store
 from vcore.attention import Attention, Case, Geometry, Plan
 from vcore.errors import Cancelled, CheckFailed, Problem, VcoreError
 from vcore.latents import VIDEO
+from vcore.live import Live
 from vcore.media.sound import Sound
+from vcore.model import Model
 from vcore.sampling import Noise, latents_field
 from vcore.stage import FRAMES, LATENTS, SOUND, Field, Frames, Progress, Stage, State, T
 
@@ -27,6 +30,12 @@ Callback = Callable[[Progress], object]
 def report(problems: Iterable[Problem], stage: str) -> None:
     if found := [dataclasses.replace(problem, stage=problem.stage or stage) for problem in problems]:
         raise CheckFailed(found)
+
+
+def live_of(model: Model) -> Live:
+    if (live := model.live()) is None:
+        raise VcoreError(f"{model.checkpoint.name} makes a clip in one piece. Only a causal model's streams are live")
+    return live
 
 
 class StepChecks:
@@ -87,8 +96,21 @@ class Execution:
         self._checks = StepChecks()
         self._active: list[Stage] = []
         self._since = 0.0
-        self._changes = store.changes
+        self._changes, self._loras = store.changes, store.requested(plan.request)
         self._held: dict[tuple[int, str], Loaded] = {}
+        self.endless = False
+        self._sent: dict[str, Any] = {}
+        self._sending = threading.Lock()
+
+    def send(self, inputs: Mapping[str, Any]) -> None:
+        parsed = live_of(self.model).parse(inputs)
+        with self._sending:
+            self._sent |= parsed
+
+    def received(self) -> Mapping[str, Any]:
+        with self._sending:
+            sent, self._sent = self._sent, {}
+        return self._everyone.by_first(lambda: sent)
 
     def component(self, kind: str) -> Any:
         return self._components.per_request(kind, self.request)
@@ -124,6 +146,7 @@ class Execution:
         store, placement = self.store, self.placement
         untouched = name in placement.staying and name not in store.lent and not placement.streamed.get(name)
         plain = self._everyone.size == 1 and not store.shards and self._components.cache is None
+        plain = plain and not self._loras.get(name)
         return untouched and plain and store.fused and self.runtime.device.type == "cuda"
 
     def attention(self, geometry: Geometry, negative: bool = False) -> Attention:
@@ -155,7 +178,11 @@ class Execution:
         self._charge()
         self._active.append(stage)
         try:
-            with torch.no_grad(), self.store.working(f"the stage {stage.name}"):
+            working, adapted = (
+                self.store.working(f"the stage {stage.name}"),
+                self.store.adapted(self._loras, stage.uses),
+            )
+            with torch.no_grad(), working, adapted:
                 yield
         finally:
             self._charge()

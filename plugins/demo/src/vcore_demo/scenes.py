@@ -141,12 +141,27 @@ def render(
     """A clip as uint8 [FRAMES, HEIGHT, WIDTH, 3], with `samples` squared rays a pixel; one bare frame if `empty`."""
     radius = rng.uniform(0.8, 0.95)
     centre = _path(scene, radius, rng)
-    slabs, half = SLABS.get(scene.shape, SLABS["cube"])
-    x, y, z = F.normalize(torch.tensor(slabs, dtype=torch.float32), dim=-1).unbind(-1)
-    turn = (rng.uniform(0, 1.57) + torch.linspace(0, 1.4, FRAMES))[:, None]
-    normals = torch.stack([x * turn.cos() + z * turn.sin(), y.expand(FRAMES, 4), z * turn.cos() - x * turn.sin()], -1)
+    turns = rng.uniform(0, 1.57) + torch.linspace(0, 1.4, FRAMES)
     if empty:
-        centre, normals = torch.tensor([[0.0, -50.0, 0.0]]), normals[:1]
+        centre, turns = torch.tensor([[0.0, -50.0, 0.0]]), turns[:1]
+    return photograph(scene, centre, radius, turns, (HEIGHT, WIDTH), device, samples, tracer)
+
+
+def photograph(
+    scene: Scene,
+    centre: Tensor,
+    radius: float,
+    turns: Tensor,
+    size: tuple[int, int],
+    device: str | torch.device = "cpu",
+    samples: int = 2,
+    tracer: Callable[..., Tensor] = trace,
+) -> Tensor:
+    """Uint8 [frames, *size, 3] of the scene's object at each `centre`, turned about its upright axis."""
+    (slabs, half), (height, width) = SLABS.get(scene.shape, SLABS["cube"]), size
+    x, y, z = F.normalize(torch.tensor(slabs, dtype=torch.float32), dim=-1).unbind(-1)
+    cos, sin = turns.cos()[:, None], turns.sin()[:, None]
+    normals = torch.stack([x * cos + z * sin, y.expand(len(turns), 4), z * cos - x * sin], -1)
     inputs = (
         EYE,
         F.normalize(torch.tensor(LIGHT), dim=0),
@@ -158,7 +173,7 @@ def render(
         COLOURS[scene.colour],
         PALETTES[scene.place],
     )
-    rays = _rays(HEIGHT * samples, WIDTH * samples, device)
+    rays = _rays(height * samples, width * samples, device)
     clip = tracer(rays, *(torch.as_tensor(value, device=device) for value in inputs))
-    clip = clip.view(-1, HEIGHT, samples, WIDTH, samples, 3).mean((2, 4))
+    clip = clip.view(-1, height, samples, width, samples, 3).mean((2, 4))
     return (clip * 255).round().to(torch.uint8)

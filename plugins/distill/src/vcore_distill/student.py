@@ -34,7 +34,9 @@ class StudentOptions(StepsOptions):
 
 def blocks_of(task: Task) -> Callable[[int], Sequence[range]]:
     if not task.blocks:
-        raise VcoreError("a causal student needs a text-to-video model that has a causal sampler, and its attention")
+        raise VcoreError(
+            "a causal student needs a text-to-video model or a game that has a causal sampler, and its attention"
+        )
     return task.blocks
 
 

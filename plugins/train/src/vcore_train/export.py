@@ -53,6 +53,10 @@ class Description:
 
 def base_files(checkpoint: Checkpoint, parts: set[str], trained: str) -> list[Path]:
     """What the export takes over unchanged, relative to the checkpoint."""
+    if checkpoint.layout.configs:
+        raise VcoreError(
+            f"an export takes over its model's files, so training needs {checkpoint.name} in diffusers' layout"
+        )
     root = checkpoint.folder
     parts = parts | {name for name in checkpoint.index if (root / name).is_dir() and name.isidentifier()}
     files = [
@@ -60,6 +64,7 @@ def base_files(checkpoint: Checkpoint, parts: set[str], trained: str) -> list[Pa
         root / trained / "config.json",
         *root.glob("LICENSE*"),
         *root.glob("NOTICE*"),
+        root / "start.png",
     ]
     files += [path for folder in sorted(parts - {trained}) for path in sorted((root / folder).rglob("*"))]
     return [path.relative_to(root) for path in files if path.is_file()]

@@ -42,6 +42,10 @@ def _role_model(name: str, role: Role, config: Config) -> RoleModel:
         raise VcoreError(f"for the {name}, whose settings are under roles.{name}: {error}") from None
 
 
+def _keywords(request: Request) -> dict[str, Any]:
+    return {**request.model_dump(), **{name: getattr(request, name) for name in request.inputs()}}
+
+
 class Job:
     """`lead` plays the exported role. `shapes` holds the shape of each row's latents in training.
 
@@ -70,6 +74,8 @@ class Job:
         self.models = {name: models[name] for name in roles}
         self.lead = next(role_model for role_model in self.models.values() if role_model.exported)
         self.pipe, self.trainable, self.runtime = self.lead.pipe, self.lead.model, self.lead.pipe.runtime
+        if config.caption_dropout and not self.trainable.text_parts:
+            raise VcoreError("this model reads no captions, so leave out caption_dropout")
         # A student that is distilled already has lost the guidance and shift at which its teacher works.
         source = next((role_model for role_model in self.models.values() if not role_model.trainable), self.lead)
         self._causality = self.trainable.causality()
@@ -122,7 +128,8 @@ class Job:
             advice = ". `vcore prepare --trajectories` makes them" if STATES in absent else ""
             raise VcoreError(f"the method {config.method} needs {listing(absent)} in every row of the data{advice}")
         sized = self.method.needs_clips or STATES in self.method.columns
-        first_frames = model.takes_image != "never" and not self._causality  # A causal model's is just a block.
+        # Where a causal model's is optional, it is just a block.
+        first_frames = model.takes_image == "always" or (model.takes_image != "never" and not self._causality)
         if config.size and (sized or (first_frames and any(stored))):
             raise VcoreError(f"leave out {', '.join(config.size)}: the clips have the sizes that `vcore prepare` gave")
         request = self.pipe.defaults(**config.size)
@@ -162,7 +169,7 @@ class Job:
         with as_exported if self.undistilled else nullcontext(self.pipe) as pipe:
             requests = [pipe.request(**{**settings, "prompt": prompt}) for prompt in wanted.prompts]
             requests += validation_requests(wanted.file, pipe, settings) if wanted.file else []
-        usual, videos = self.defaults.model_dump(), [{**x.model_dump(), "image": x.image} for x in requests]
+        usual, videos = self.defaults.model_dump(), [_keywords(request) for request in requests]
         if lost := [name for name in fixed if any(video[name] != usual[name] for video in videos)]:
             log.warning(
                 f"{wanted.file}: the rows' {listing(lost)} are not used, since the student's training sets them"

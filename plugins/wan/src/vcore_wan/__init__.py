@@ -8,8 +8,19 @@ VCORE_API = 1
 
 
 @hookimpl
+def vcore_layouts() -> list[Component]:
+    return [
+        Component("wan", "vcore_wan.layouts:find", "A DiT's one file, and Wan-AI's original repositories"),
+        Component("matrix-game", "vcore_wan.matrix.skywork:find", "Skywork's repository of Matrix-Game 2.0"),
+    ]
+
+
+@hookimpl
 def vcore_models() -> list[Component]:
-    return [Component("wan", "vcore_wan.model:Wan", "Wan2.1 and Wan2.2: text or an image to video")]
+    return [
+        Component("wan", "vcore_wan.model:Wan", "Wan2.1 and Wan2.2: text or an image to video"),
+        Component("matrix-game", "vcore_wan.matrix.model:MatrixGame", "Matrix-Game 2.0: a picture and keys to video"),
+    ]
 
 
 @hookimpl

@@ -27,7 +27,7 @@ TEXT, CLIP, FIRST_FRAME = "text_embedding", "clip_feature", "first_frame_latent"
 
 
 @dataclass(frozen=True)
-class _Causality:
+class WanCausality:
     options: CausalOptions
 
     def blocks(self, frames: int) -> Sequence[range]:
@@ -118,7 +118,7 @@ class WanTrainable(Trainable):
         return torch.where(pinned, (latents - first) * 1000 / timesteps.clamp_min(1e-3), velocity)
 
     def causality(self) -> Causality | None:
-        return _Causality(self.spec.causal) if self.spec.causal and self.spec.task == "t2v" else None
+        return WanCausality(self.spec.causal) if self.spec.causal and self.spec.task == "t2v" else None
 
     def exported_settings(self, timesteps: Sequence[float] | None) -> Mapping[str, Any]:
         return {**few_step_settings(timesteps), "guidance_scale": 1} if timesteps else {}

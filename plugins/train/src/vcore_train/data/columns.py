@@ -12,7 +12,8 @@ from vcore.trainable import LATENT, STATE_TIMESTEPS, STATES
 TEXT, MASK = "text_embedding", "text_attention_mask"
 Shape = tuple[int, ...]
 
-_RANKS = {LATENT: 4, TEXT: 2, "clip_feature": 2, "first_frame_latent": 4, STATES: 5, STATE_TIMESTEPS: 1}
+_RANKS = {LATENT: 4, "first_frame_latent": 4, STATES: 5, STATE_TIMESTEPS: 1}
+_RANKS |= dict.fromkeys((TEXT, "clip_feature", "keyboard_cond", "mouse_cond"), 2)
 _DTYPES = {
     name: getattr(torch, name)
     for name in ("float64", "float32", "float16", "bfloat16", "int64", "int32", "uint8", "bool")

@@ -66,6 +66,7 @@ def _with_image(record: dict[str, Any], file: Path, takes_image: str) -> dict[st
     names = {key: setting_name(key) for key in record}
     media = {names[key]: value for key, value in record.items() if names[key] in ("image", "video_path") and value}
     record = {key: value for key, value in record.items() if names[key] not in ("image", "video_path", *_UNUSED)}
+    record = {"actions" if names[key] == "action_path" else key: value for key, value in record.items()}
     if image := media.get("image"):
         if takes_image == "never":
             log.warning(f"{file}: the rows' images are not used, since this model makes video from text alone")

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import torch
 
 from vcore.errors import OutOfMemory, VcoreError
-from vcore.trainable import LATENT, Encoders, Trainable
+from vcore.trainable import LATENT, Encoders, Row, Trainable
 from vcore_train.data.manifest import Manifest
-from vcore_train.prepare.clips import Pixels, read_clips
+from vcore_train.prepare.clips import Pixels, Shown, read_clips
 from vcore_train.prepare.folder import Notes, ShardWriter, writing_shard
 from vcore_train.prepare.sizes import Sizes
 from vcore_train.prepare.sources import Input
@@ -23,6 +23,7 @@ from vcore_train.prepare.trajectories import Teacher
 _CLIPS_AHEAD = 2
 
 T = TypeVar("T")
+Decoded = tuple[Pixels, Row] | str | None
 
 
 def ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
@@ -51,12 +52,24 @@ def ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
             stop.set()
 
 
-def _decoded(inputs: Sequence[Input], sizes: Sizes | None) -> Generator[Pixels | str | None, None, None]:
-    """For each input its clips, then the reason if it failed, then None."""
+def _clips(item: Input, file: Path, sizes: Sizes, trainable: Trainable) -> Iterator[tuple[Pixels, Row]]:
+    shown: Shown = []
+    for clip in read_clips(file, sizes, item.segment, shown if item.actions else None):
+        actions: Row = {}
+        if item.actions:
+            (numbers, times), shown[:] = zip(*shown[: len(clip)], strict=True), []
+            actions = trainable.encode_actions(
+                item.actions, numbers, numbers[-1] / times[-1] if times[-1] else sizes.fps
+            )
+        yield clip, actions
+
+
+def _decoded(inputs: Sequence[Input], sizes: Sizes | None, trainable: Trainable) -> Generator[Decoded, None, None]:
+    """For each input its clips with their actions, then the reason if it failed, then None."""
     for item in inputs:
         try:
             if item.file and sizes:
-                yield from read_clips(item.file, sizes, item.segment)
+                yield from _clips(item, item.file, sizes, trainable)
         except VcoreError as error:
             yield str(error).replace(f" {item.file}", " it").replace(str(item.file), "it", 1)
         yield None
@@ -64,7 +77,7 @@ def _decoded(inputs: Sequence[Input], sizes: Sizes | None) -> Generator[Pixels |
 
 @dataclass(frozen=True)
 class Encoder:
-    """`sizes` is None for prompts alone, which a `teacher` turns into trajectories."""
+    """`sizes` is None for prompts alone. A `teacher` adds a trajectory to each prompt or clip."""
 
     trainable: Trainable
     encoders: Encoders
@@ -79,16 +92,17 @@ class Encoder:
                 raise VcoreError(f"the {name} of {labels['id']} is not finite. Try --dtype float32")
         writer.add(size, labels, row)
 
-    def _add_input(self, writer: ShardWriter, item: Input, decoded: Iterator[Pixels | str | None]) -> None:
+    def _add_input(self, writer: ShardWriter, item: Input, place: int, decoded: Iterator[Decoded]) -> None:
         text = None
         if not self.sizes:
             text = self.trainable.encode_text(item.caption, self.encoders)
             self._add(writer, "prompt", {"id": item.id, "caption": item.caption}, text)
         number = 0
-        while (clip := next(decoded)) is not None:
-            if isinstance(clip, str):
-                writer.notes.skips.append((f"the rest of {item.id}" if number else item.id, clip))
+        while (found := next(decoded)) is not None:
+            if isinstance(found, str):
+                writer.notes.skips.append((f"the rest of {item.id}" if number else item.id, found))
                 continue
+            clip, actions = found
             name, number = f"{item.id}#{number + 1}" if number else item.id, number + 1
             assert self.sizes
             text = text or self.trainable.encode_text(item.caption, self.encoders)
@@ -108,11 +122,16 @@ class Encoder:
                 "duration_sec": frames / fps,
                 "fps": fps,
             }
-            self._add(writer, f"{frames}x{height}x{width}", labels, {LATENT: latent, **text, **image})
+            row: Row = {**text, **image, **actions}
+            if self.teacher:
+                labels["seed"] = seed = self.teacher.request.seed + place * self.sizes.clips + number - 1
+                [row] = self.teacher.rows([row], [seed], latent.shape)
+            self._add(writer, f"{frames}x{height}x{width}", labels, {LATENT: latent, **row})
 
     def _add_trajectories(self, writer: ShardWriter, items: Sequence[Input], first: int, teacher: Teacher) -> None:
         request, seeds = teacher.request, range(teacher.request.seed + first, teacher.request.seed + first + len(items))
-        for item, seed, row in zip(items, seeds, teacher.rows([item.caption for item in items], seeds), strict=True):
+        texts = [self.trainable.encode_text(item.caption, self.encoders) for item in items]
+        for item, seed, row in zip(items, seeds, teacher.rows(texts, seeds), strict=True):
             labels = {"id": item.id, "caption": item.caption, "seed": seed}
             self._add(writer, f"{request.num_frames}x{request.height}x{request.width}", labels, row)
 
@@ -121,15 +140,16 @@ class Encoder:
     ) -> dict[int, Notes]:
         """Writes any of a set's shards, given each one's inputs by its number. `tick` is called after each input."""
         notes, inputs = {}, [item for items in shards.values() for item in items]
-        with closing(ahead(_decoded(inputs, self.sizes))) as decoded, torch.no_grad(), self.encoders.runtime.current():
+        decoded = ahead(_decoded(inputs, self.sizes, self.trainable))
+        with closing(decoded), torch.no_grad(), self.encoders.runtime.current():
             for number, items in shards.items():
                 with writing_shard(folder, number, plan.stamp) as writer:
                     for place, item in enumerate(items):
+                        first = number * plan.inputs_per_shard + place
                         try:
-                            if not (teacher := self.teacher):
-                                self._add_input(writer, item, decoded)
+                            if self.sizes or not (teacher := self.teacher):
+                                self._add_input(writer, item, first, decoded)
                             elif place % teacher.batch == 0:
-                                first = number * plan.inputs_per_shard + place
                                 self._add_trajectories(writer, items[place:][: teacher.batch], first, teacher)
                         except torch.OutOfMemoryError:
                             advice = "Free the device and run this again to resume, or choose a smaller size"

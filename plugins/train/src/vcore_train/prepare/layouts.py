@@ -151,7 +151,7 @@ class _Walk:
 
 
 def list_inputs(
-    source: Path, caption: str = "", caption_column: str | None = None, text_only: bool = False
+    source: Path, caption: str = "", caption_column: str | None = None, text_only: bool = False, captioned: bool = True
 ) -> list[Input]:
     """Every input of a folder, a list or a prompts file, the unusable ones included. No media file is opened."""
     if not os.path.exists(source):  # noqa: PTH110 (pathlib's raises for a long name)
@@ -160,7 +160,7 @@ def list_inputs(
         raise VcoreError(f"{source} is neither a folder nor a regular file")
     walk = _Walk(caption_column, text_only)
     found = itertools.islice(walk.folder(source) if source.is_dir() else walk.file(source), MAX_INPUTS + 1)
-    if len(inputs := [checked(item, caption, text_only) for item in found]) > MAX_INPUTS:
+    if len(inputs := [checked(item, caption, text_only, captioned) for item in found]) > MAX_INPUTS:
         raise VcoreError(f"{source} has more than {MAX_INPUTS:,} inputs, the limit for a set. Training takes several")
     if caption_column and not walk.read_a_table:
         raise VcoreError(f"--caption-column is for a CSV or JSON table, and {source} has none")

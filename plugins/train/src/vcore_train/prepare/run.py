@@ -4,7 +4,7 @@ import itertools
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from vcore_train.data.manifest import Manifest
 from vcore_train.encoders import checked_parts, load_encoders
 from vcore_train.locks import locked
 from vcore_train.prepare import trajectories
+from vcore_train.prepare.actions import with_actions
 from vcore_train.prepare.digests import sources_digest, tokenizers_digest
 from vcore_train.prepare.encoding import Encoder
 from vcore_train.prepare.folder import SKIPPED, finish, read_notes
@@ -88,18 +89,21 @@ def _saying_what_is_kept() -> Iterator[None]:
 
 def run(given: Mapping[str, Any], world: Group) -> None:
     source, folder = user_path(given["source"]), user_path(given["output"])
-    text_only = given["text_only"] or given["trajectories"]
-    listed = list_inputs(source, given["caption"] or "", given["caption_column"], text_only)
+    pipe = _pipeline(given)
+    trainable, runtime = pipe.model.trainable(), pipe.runtime
+    # The trajectory of a model that takes actions starts from a clip's first frame, and follows its actions.
+    text_only = given["text_only"] or (given["trajectories"] and not trainable.takes_actions)
+    listed = list_inputs(source, given["caption"] or "", given["caption_column"], text_only, bool(trainable.text_parts))
+    listed = with_actions(listed) if trainable.takes_actions else [replace(item, actions=None) for item in listed]
     skips = [(item.id, item.problem) for item in listed if item.problem]
     if not (inputs := [item for item in listed if not item.problem]):
         raise VcoreError(f"nothing in {source} can be used{summary(skips)}" if skips else f"{source} holds no inputs")
     if len({item.file is None for item in inputs}) > 1:
         raise VcoreError(f"{source} mixes clips with prompts alone. Make a set of each; training takes several")
 
-    pipe = _pipeline(given)
-    trainable, runtime, task = pipe.model.trainable(), pipe.runtime, _task(pipe, given, inputs[0].file is not None)
+    task = _task(pipe, given, inputs[0].file is not None)
     sizes = Sizes.choose(pipe, given, task == "i2v") if inputs[0].file else None
-    teacher = trajectories.Teacher(pipe, trainable, given) if task == "trajectories" else None
+    teacher = trajectories.Teacher(pipe, trainable, given) if given["trajectories"] else None
     parts = [*trainable.text_parts, *(trainable.video_parts if sizes or teacher else ())]
     parts += trainable.image_parts if task == "i2v" else ()
     # The sampler has no bearing on a set, and a distilled model's differs from its base's.

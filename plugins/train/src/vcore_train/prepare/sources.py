@@ -31,6 +31,7 @@ class Input:
     file: Path | None = None
     problem: str | None = None
     segment: Segment = WHOLE
+    actions: Path | None = None
 
     @property
     def id(self) -> str:
@@ -68,10 +69,10 @@ def sidecars(files: Iterable[Path]) -> Iterator[Input]:
             yield Input(file.name, problem="a caption without a video or an image of its name")
 
 
-def checked(item: Input, default_caption: str, text_only: bool) -> Input:
+def checked(item: Input, default_caption: str, text_only: bool, needs_caption: bool = True) -> Input:
     """With a tidy caption, and with any problem that shows without opening the file."""
     caption, problem = item.caption.rstrip("\0").strip() or default_caption.strip(), None
-    if not caption:
+    if not caption and needs_caption:
         problem = "no caption (--caption gives one to all that lack it)"
     elif len(caption) > MAX_CAPTION:
         problem = f"the caption has more than {MAX_CAPTION:,} characters"

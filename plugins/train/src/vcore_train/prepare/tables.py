@@ -14,6 +14,7 @@ from vcore_train.prepare.sources import Input, is_media
 # By preference. A video outranks the image that some tables name beside it.
 _FILES = ("file_name", "video", "video_path", "path", "file", "filename", "file_path", "media_path", "image", "name")
 _CAPTIONS = ("prompt", "cap", "captions", "description")
+_ACTIONS = ("actions", "action_path")
 _ADVICE = "--caption-column names the column of captions"
 
 
@@ -69,8 +70,10 @@ def _file_column(rows: Sequence[dict[str, Any]]) -> str | None:
 
 def _clip(row: dict[str, Any], name: str, locator: Locator) -> Input:
     label, file = locator.label(name), locator.file(name)
+    named = (x.strip() for column in _ACTIONS if isinstance(x := row.get(column), str) and x.strip())
+    actions = next(map(locator.file, named), None)
     try:
-        return Input(label, _caption(row.get("prompt"), label), file, segment=read_segment(row))
+        return Input(label, _caption(row.get("prompt"), label), file, segment=read_segment(row), actions=actions)
     except VcoreError as error:
         return Input(label, file=file, problem=str(error))
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from vcore import Pipeline
@@ -38,9 +39,10 @@ class Teacher:
             raise VcoreError(f"--seed must be at most {MAX_SEED}")
         settings = {name: given[name] for name in ("height", "width", "num_frames", "flow_shift", "negative_prompt")}
         settings |= {usual.cfg_setting: given["guidance_scale"], "seed": given["seed"] or 0}
-        self.request = request = pipe.request(
-            "", **settings, num_inference_steps=STEPS if given["steps"] is None else given["steps"]
-        )
+        settings["num_inference_steps"] = STEPS if given["steps"] is None else given["steps"]
+        # A model that needs an image takes each clip's own.
+        request = pipe.request("", **settings, image=Image.new("RGB", (1, 1)) if trainable.takes_actions else None)
+        self.request = request
         self._scale, self._shape = getattr(request, request.cfg_setting), pipe.model.latent_shape(request)
 
         listed = StepsOptions.parse({"timesteps": given["timesteps"] or TIMESTEPS}, "--timesteps").timesteps
@@ -53,8 +55,7 @@ class Teacher:
         self._grid = sorted({*self.timesteps, *grid}, reverse=True)
         if 4 * len(self.timesteps) * math.prod(self._shape) > MAX_ROW_BYTES * 0.99:
             raise VcoreError(f"a row would pass the limit of {MAX_ROW_BYTES >> 30} GiB. Keep fewer --timesteps")
-        self._geometry = pipe.model.geometry(request)
-        self.batch = min(max(_TOKENS_A_BATCH // math.prod(self._geometry.grid), 1), _MOST_IN_A_BATCH)
+        self.batch = min(max(_TOKENS_A_BATCH // math.prod(pipe.model.geometry(request).grid), 1), _MOST_IN_A_BATCH)
         self._plan = functools.cache(self._make_plan)
 
     def settings(self) -> dict[str, Any]:
@@ -65,19 +66,23 @@ class Teacher:
     @functools.cached_property
     def encoders(self) -> Encoders:
         """The pipeline's own, since it loads them with the DiT."""
-        return Encoders({name: self._pipe.part(name) for name in self._trainable.text_parts}, self._pipe.runtime)
+        own = self._trainable
+        names = [*own.text_parts, *((*own.video_parts, *own.image_parts) if own.takes_actions else ())]
+        return Encoders({name: self._pipe.part(name) for name in names}, self._pipe.runtime)
 
     @functools.cached_property
     def _negative(self) -> Row:
         return self._trainable.encode_text(self.request.negative_prompt, self.encoders)
 
-    def _make_plan(self, text_length: int) -> Plan:
-        geometry, runtime = dataclasses.replace(self._geometry, text_length=text_length), self._pipe.runtime
+    def _make_plan(self, shape: tuple[int, ...], text_length: int) -> Plan:
+        model, runtime = self._pipe.model, self._pipe.runtime
+        geometry = model.geometry(model.request_for((1, *shape), self.request))
+        geometry = dataclasses.replace(geometry, text_length=text_length)
         return self._pipe.attention[1].plan(Case(geometry, runtime.device, runtime.dtype, len(self._grid) - 1))
 
     def _velocity(self, x: Tensor, step: int, rows: Sequence[Row], negative: bool) -> Tensor:
         def attention(text_length: int) -> Attention:
-            return Attention(self._pipe.attention[1], self._plan(text_length), step, negative=negative)
+            return Attention(self._pipe.attention[1], self._plan(x.shape[1:], text_length), step, negative=negative)
 
         [name], timesteps = self._trainable.experts(), x.new_full((len(x),), self._grid[step])
         return self._trainable.velocity(self._pipe.part(name), x, timesteps, rows, attention).float()
@@ -92,9 +97,11 @@ class Teacher:
             x = x - (timestep - following) / 1000 * velocity
         yield x
 
-    def rows(self, prompts: Sequence[str], seeds: Sequence[int]) -> Iterator[Row]:
-        texts = [self._trainable.encode_text(prompt, self.encoders) for prompt in prompts]
-        noise = torch.cat([torch.randn(self._shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds])
-        states = torch.stack(list(self._states(noise.to(self._pipe.runtime.device), texts)), 1).cpu()
-        for text, own in zip(texts, states, strict=True):
-            yield {**text, STATES: own, STATE_TIMESTEPS: torch.tensor(self.timesteps)}
+    def rows(self, conditions: Sequence[Row], seeds: Sequence[int], shape: Sequence[int] = ()) -> Iterator[Row]:
+        """Each condition with its trajectory. `shape` is that of the latents, if it is not the request's."""
+        shape, device = (1, *shape) if shape else self._shape, self._pipe.runtime.device
+        noise = torch.cat([torch.randn(shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds])
+        rows = [{name: x.to(device) for name, x in row.items()} for row in conditions]
+        states = torch.stack(list(self._states(noise.to(device), rows)), 1).cpu()
+        for condition, own in zip(conditions, states, strict=True):
+            yield {**condition, STATES: own, STATE_TIMESTEPS: torch.tensor(self.timesteps)}

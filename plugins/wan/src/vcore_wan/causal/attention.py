@@ -1,7 +1,7 @@
 """Block-causal attention: a block of frames sees itself and earlier frames, at once or through a KV cache."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, Literal, Self
 
 import pydantic
@@ -19,6 +19,7 @@ CLIP_FRAMES = "clip frames"
 """A sampler that goes block by block puts the clip's length under this key of the attention's state."""
 ROLLOUT = "rollout"
 """A trainer that goes block by block puts this key there."""
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class CausalOptions(DenseOptions):
@@ -42,6 +43,10 @@ class CausalOptions(DenseOptions):
         """The last one may be short."""
         edges = [0, *range(self.first_block or self.frames_per_block, frames, self.frames_per_block), frames]
         return list(itertools.starmap(range, itertools.pairwise(edges)))
+
+    def endless_blocks(self) -> Iterator[range]:
+        edges = itertools.chain([0], itertools.count(self.first_block or self.frames_per_block, self.frames_per_block))
+        return itertools.starmap(range, itertools.pairwise(edges))
 
     def visible(self, end: int) -> tuple[range, range]:
         """The frames that a block sees if it ends before the frame `end`: the sink, and the latest."""
@@ -91,42 +96,54 @@ class Causal(AttentionBackend):
         self._unmasked.warm_up(heads, head_dim, device, dtype)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
-        by_frame = [x.unflatten(1, (call.plan.case.geometry.grid[0], -1)) for x in (q, k, v)]
-        if CLIP_FRAMES not in call.state and ROLLOUT not in call.state:
-            return self._whole(by_frame[0], by_frame[1], by_frame[2], call)
-        k, v = (self._remembered if ROLLOUT in call.state else self._cached)(by_frame[1:], call).flatten(2, 3)
-        return self._unmasked.attend(q, k, v, call)
+        def attend(*block: Tensor) -> Tensor:
+            q, k, v = (x.flatten(1, 2) for x in block)
+            return self._unmasked.attend(q, k, v, call)
 
-    def _whole(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
-        """All of [batch, frames, tokens, heads, head_dim]. No mask is made, and hidden frames cost nothing."""
+        geometry = call.plan.case.geometry
+        q, k, v = (x.unflatten(1, (geometry.grid[0], -1)) for x in (q, k, v))
+        return self.by_block(attend, q, k, v, call.layer, call.state, geometry.first_frame)
+
+    def by_block(
+        self, attend: Attend, q: Tensor, k: Tensor, v: Tensor, layer: Hashable, state: dict[Any, Any], first: int
+    ) -> Tensor:
+        """`attend` of each block's queries and the keys and values that it sees, joined along the second dimension.
+
+        All are [batch, frames, ...] from the frame `first` on. Earlier frames lie in `state` under the name `layer`.
+        """
+        if CLIP_FRAMES not in state and ROLLOUT not in state:
+            return self._whole(attend, q, k, v)
+        k, v = (self._remembered if ROLLOUT in state else self._cached)([k, v], layer, state, first)
+        return attend(q, k, v)
+
+    def _whole(self, attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """No mask is made, and hidden frames cost nothing."""
 
         def taken(x: Tensor, *runs: range) -> Tensor:
             parts = [x[:, run.start : run.stop] for run in runs if run]
-            return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).flatten(1, 2)
+            return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
         seen = ((block, self.options.visible(block.stop)) for block in self.options.blocks(q.shape[1]))
-        inputs = ((taken(q, own), taken(k, *runs), taken(v, *runs)) for own, runs in seen)
-        return torch.cat([self._unmasked.attend(*block, call) for block in inputs], 1)
+        return torch.cat([attend(taken(q, own), taken(k, *runs), taken(v, *runs)) for own, runs in seen], 1)
 
-    def _cached(self, new: list[Tensor], call: Call) -> Tensor:
+    def _cached(self, new: list[Tensor], layer: Hashable, state: dict[Any, Any], first: int) -> Tensor:
         """The keys and values that a block sees, stacked. Every pass writes the block's own over its slots."""
-        (batch, frames, *rest), first = new[0].shape, call.plan.case.geometry.first_frame
-        if call.layer not in call.state:
-            size = self.options.cached_frames(call.state[CLIP_FRAMES])
-            call.state[call.layer] = new[0].new_empty(2, batch, size, *rest)
-        cache, slots = call.state[call.layer], [self.options.slot(first + frame) for frame in range(frames)]
+        batch, frames, *rest = new[0].shape
+        if layer not in state:
+            state[layer] = new[0].new_empty(2, batch, self.options.cached_frames(state[CLIP_FRAMES]), *rest)
+        cache, slots = state[layer], [self.options.slot(first + frame) for frame in range(frames)]
         breaks = [0, *(at for at in range(1, frames) if slots[at] != slots[at - 1] + 1), frames]
         for (start, end), (half, x) in itertools.product(itertools.pairwise(breaks), zip(cache, new, strict=True)):
             half[:, slots[start] : slots[start] + end - start] = x[:, start:end]
         return cache[:, :, : first + frames]
 
-    def _remembered(self, new: list[Tensor], call: Call) -> Tensor:
+    def _remembered(self, new: list[Tensor], layer: Hashable, state: dict[Any, Any], first: int) -> Tensor:
         """The same for training, where a pass may be recomputed once later blocks have run.
 
         So no frame is dropped, and passes with gradients record nothing.
         """
-        own, first = torch.stack(new), call.plan.case.geometry.first_frame
+        own = torch.stack(new)
         if not torch.is_grad_enabled():
-            call.state.update({(call.layer, frame): x for frame, x in enumerate(own.split(1, 2), first)})
+            state.update({(layer, frame): x for frame, x in enumerate(own.split(1, 2), first)})
         seen = itertools.chain(*self.options.visible(first + own.shape[2]))
-        return torch.cat([*(call.state[call.layer, frame] for frame in seen if frame < first), own], 2)
+        return torch.cat([*(state[layer, frame] for frame in seen if frame < first), own], 2)

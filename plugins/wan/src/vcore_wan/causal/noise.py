@@ -8,6 +8,11 @@ from torch import Tensor
 from vcore.stage import NOISE, Field, Run, Stage, State
 
 
+def drawn_by_block(run: Run) -> bool:
+    """A stream without end draws each block's noise as it comes to it, and so does its replay."""
+    return run.endless or getattr(run.request, "noise", None) == "block"
+
+
 class Drawing:
     """On a thread, from a copy of the request's generator, which other stages may use meanwhile."""
 
@@ -36,16 +41,15 @@ class StartNoise(Stage):
     provides = (DRAWING,)
 
     def run(self, state: State, run: Run) -> None:
-        state[DRAWING] = Drawing(run) if run.request.latents is None else None
+        state[DRAWING] = Drawing(run) if run.request.latents is None and not drawn_by_block(run) else None
 
 
 class CausalNoise(Stage):
-    """It stays on the host, since a clip may be long."""
+    """It stays on the host, since a clip may be long. It is empty if it is drawn block by block."""
 
     name = "noise"
     needs, provides = (DRAWING,), (NOISE,)
 
     def run(self, state: State, run: Run) -> None:
         noise = drawing.finish(run) if (drawing := state[DRAWING]) else run.request.latents
-        assert noise is not None
-        state[NOISE] = noise.detach().to("cpu", torch.float32)
+        state[NOISE] = torch.empty(0) if noise is None else noise.detach().to("cpu", torch.float32)

@@ -10,7 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vcore.decoding import ALONE, Share, exact_convolutions
-from vcore_wan.spec import VAEConfig
+from vcore.parts import Part, Weights
+from vcore.runtime import Runtime
+from vcore_wan import names
+from vcore_wan.spec import Spec, VAEConfig
 from vcore_wan.vae.blocks import FrameAttention, ResBlock, prepare_layers
 from vcore_wan.vae.layers import Activate, AlongTime, Cache, Conv, DoubleSize, Pending, Sum, with_history
 
@@ -124,3 +127,9 @@ class WanDecoder(nn.Module):
             with exact_convolutions():
                 strips = list(share.map(functools.partial(self._chunk, latent, cache), bands))
             yield strips[0] if count == 1 else torch.cat(strips, 1)
+
+
+def vae_decoder(spec: Spec, runtime: Runtime) -> Part:
+    decoder, dtype = WanDecoder(spec.vae, spec.options.decoder_precision == "int8"), spec.options.decoder_dtype(runtime)
+    own, others = names.decoder(spec.vae.is_residual), {"original": names.original_decoder(spec.vae)}
+    return Weights("vae", decoder, own, dtype, ["*"], lambda module: module.prepare(dtype), others)

@@ -123,6 +123,23 @@ class WanEncoder(nn.Module):
             log.info("the VAE's encoder overflowed in float16, and starts again in float32")
         return torch.cat(list(self._latents(pixels, frames, self.dtype))).movedim(-1, 0).contiguous()
 
+    def settling(self, pixels: Tensor) -> Iterator[Tensor]:
+        """As `encode` without an end, a latent frame of [channels, h, w] at a time. It stops once they would repeat."""
+        frame, chunk = pixels.shape[1] - 1, self.config.time_stride
+        for layer in (self.encoder.conv_in, *self.encoder.down_blocks, self.encoder.mid_block, self.encoder.conv_out):
+            frame, chunk = _settling(layer, frame, chunk)
+        done = 0
+        for dtype in [torch.float16] * self.tries_float16 + [self.dtype]:
+            for latent in itertools.islice(
+                self._latents(pixels, frame * self.config.time_stride + 1, dtype), done, None
+            ):
+                if dtype != self.dtype and not latent.isfinite().all():
+                    break
+                done += 1
+                yield latent[0].movedim(-1, 0)
+            else:
+                return
+
     def _patches(self, pixels: Tensor, frames: range, dtype: torch.dtype) -> Tensor:
         patch = self.config.patch_size or 1
         x = torch.stack([pixels[:, min(frame, pixels.shape[1] - 1)] for frame in frames]).to(dtype)
@@ -165,7 +182,8 @@ def vae_encoder(spec: Spec, runtime: Runtime) -> Part:
         fuse(encoder, tries_float16)
 
     usual = torch.float16 if tries_float16 else dtype
-    return Weights("vae", WanEncoder(spec.vae), names.VAE_ENCODER, usual, ["*"], finish)
+    others = {"original": names.original_encoder(spec.vae)}
+    return Weights("vae", WanEncoder(spec.vae), names.VAE_ENCODER, usual, ["*"], finish, others)
 
 
 def encode_pixels(encoder: WanEncoder, pixels: Tensor, frames: int, runtime: Runtime) -> Tensor:
