@@ -5,12 +5,14 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import vcore
 from tests.helpers import SMALL, SMALL_FLAGS, error
 from tests.lora.files import WAN_LAYERS, base_weights, factors, save
 from tests.lora.test_methods import write
 from tests.lora.test_pipeline import state, two  # noqa: F401
+from tests.minimax.tiny import SIZE as MINIMAX_SIZE
 from tests.quant.files import save_comfy, save_gguf
 from vcore._engine.store import Store
 from vcore.media.comment import read_settings
@@ -129,3 +131,36 @@ def test_a_column_is_recorded_tells_rows_apart_and_runs_again(tiny, files, cli, 
     assert [row["finished"] for row in json.loads(cli(*run, "-o", tmp_path, "--dry-run")[1])] == [False, True, False]
     table.write_text("prompt,lora\na ball,a.safetensors\na cube,c.safetensors\n")
     assert "line 3: cannot read c.safetensors" in cli(*run)[2]
+
+
+@pytest.mark.parametrize("family", ["vace", "causal", "hunyuan", "stepvideo", "ltx2", "minimax"])
+def test_every_layer_of_every_family_meets_it(family, request, tmp_path):
+    """A model that read a block's weights outside that block's own pass would get the base."""
+    settings, options = {"height": 64, "width": 64, "num_frames": 17, "num_inference_steps": 2, "seed": 0}, {}
+    if family == "vace":
+        folder = request.getfixturevalue("wan")("vace").diffusers
+    elif family == "causal":
+        folder, options = request.getfixturevalue("tiny")(), {"sampler": "causal"}
+        settings = {"height": 32, "width": 32, "num_frames": 21, "seed": 0}
+    elif family == "ltx2":
+        folder = request.getfixturevalue("saved")().folder
+    else:
+        folder = request.getfixturevalue("folder" if family == "minimax" else family)
+        settings = MINIMAX_SIZE if family == "minimax" else settings
+    pipe = vcore.Pipeline(folder, device="cpu", **options)
+    target, generator = pipe._engine.store.targets["dit"], torch.Generator().manual_seed(0)
+    changes = {
+        f"{name}.diff": 0.05 * torch.randn(pieces[0].stored_shape, generator=generator)
+        for name, pieces in target.tensors("diffusers").items()
+        if family != "minimax" or not pieces[0].ours.startswith("modulation.")
+    }
+    save_file(changes, file := tmp_path / "a.safetensors")
+    ours = pipe.denoise("a red ball", lora=file, **settings)
+    pipe.set_lora(file)
+    torch.testing.assert_close(ours, pipe.denoise("a red ball", **settings), rtol=0, atol=0)
+    if family == "minimax":
+        save_file(
+            {"norm_out.linear.diff_b": torch.ones_like(target.parameters["modulation.head.bias"], device="cpu")}, file
+        )
+        with pytest.raises(vcore.VcoreError, match="reads only once"):
+            pipe.request("a red ball", lora=file, **settings)

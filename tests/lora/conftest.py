@@ -1,0 +1,1 @@
+from tests.layouts.conftest import folder, saved, wan  # noqa: F401
