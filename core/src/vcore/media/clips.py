@@ -133,4 +133,4 @@ def read_fitted(source: Path | Clip, size: Size, fps: float, most: int | None) -
     if isinstance(source, Clip):
         return _fitted(source, size, fps, most)
     status = source.stat()
-    return _fitted_file(source.absolute(), (status.st_ino, status.st_size, status.st_ctime_ns), size, fps, most)
+    return _fitted_file(source, (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns), size, fps, most)

@@ -32,7 +32,7 @@ from vcore_wan.training import WanTrainable
 from vcore_wan.vace import conditioning as vace
 from vcore_wan.vace.denoiser import VaceDenoiser, draw_with_references
 from vcore_wan.vace.dit import VaceDiT
-from vcore_wan.vae.decoder import WanDecoder
+from vcore_wan.vae.decoder import vae_decoder
 from vcore_wan.vae.encoder import vae_encoder
 
 # Each of these, if a layer of settings has it alone, clears the other from the layers below.
@@ -199,13 +199,11 @@ class Wan(Model):
         return sizes | dict.fromkeys(self.spec.experts, together)
 
     def parts(self, runtime: Runtime) -> Mapping[str, Part]:
-        spec, dtype, checkpoint = self.spec, self.options.decoder_dtype(runtime), self.checkpoint
-        decoder = WanDecoder(spec.vae, is_int8=self.options.decoder_precision == "int8")
-        own, others = names.decoder(spec.vae.is_residual), {"original": names.original_decoder(spec.vae)}
+        spec, checkpoint = self.spec, self.checkpoint
         parts = {
             "tokenizer": encoders.tokenizer(),
             "text_encoder": encoders.text_encoder(checkpoint, runtime),
-            "decoder": Weights("vae", decoder, own, dtype, ["*"], lambda module: module.prepare(dtype), others),
+            "decoder": vae_decoder(spec, runtime),
         }
         for name, folder in spec.experts.items():
             dit = (VaceDiT if spec.task == "vace" else WanDiT)(spec.dit)
