@@ -89,7 +89,7 @@ async def _fields(request: Request, most: int) -> AsyncIterator[dict[str, Any]]:
     yield values
 
 
-def _file(service: Service, key: str, name: str) -> Response:
+def _file(service: Service, key: str) -> Response:
     """With ranges, so that players can seek. Only our own formats get a type, so an upload is never shown as a page."""
     storage, cleanup = service.jobs.storage, None
     try:
@@ -103,7 +103,7 @@ def _file(service: Service, key: str, name: str) -> Response:
         raise Refusal(404, "not_found", "this video's file is gone") from None
     headers = {"cache-control": "private, max-age=3600", "etag": f'"{key}"'}
     kind = _TYPES.get(PurePosixPath(key).suffix, "application/octet-stream")
-    return FileResponse(path, 200, headers, kind, cleanup, name, status, content_disposition_type="inline")
+    return FileResponse(path, 200, headers, kind, cleanup, stat_result=status)
 
 
 def router(service: Service) -> APIRouter:
@@ -162,8 +162,7 @@ def router(service: Service) -> APIRouter:
         job = service.find(video_id)
         if variant == "preview" and (picture := service.jobs.preview(job.id)):
             return Response(picture, headers={"cache-control": "no-store"}, media_type=_TYPES[".webp"])
-        key = service.result(job, variant)
-        return _file(service, key, video_id + "".join(PurePosixPath(key).suffixes))
+        return _file(service, service.result(job, variant))
 
     @api.get("/videos/{video_id}/inputs/{name}", response_class=FileResponse)
     def input_file(video_id: str, name: str) -> Response:
@@ -171,7 +170,7 @@ def router(service: Service) -> APIRouter:
         inputs = service.find(video_id).inputs.values()
         if not any(name in (names if isinstance(names, list) else [names]) for names in inputs):
             raise Refusal.of("name", "this video has no such input", 404, "not_found")
-        return _file(service, f"{video_id}/inputs/{name}", name)
+        return _file(service, f"{video_id}/inputs/{name}")
 
     @api.get("/videos/{video_id}/events", response_class=StreamingResponse)
     def events(video_id: str) -> Response:

@@ -17,7 +17,7 @@ from vcore.errors import CheckFailed, VcoreError, suggest
 from vcore.request import Request
 from vcore_serve.catalog import Served, located_loras
 from vcore_serve.errors import Refusal, without_paths
-from vcore_serve.schema import ALIASES, Schema, fields_of, kinds
+from vcore_serve.schema import ALIASES, Schema, fields_of, is_shown, kinds
 from vcore_serve.settings import Settings
 
 MAX_FILES = 32
@@ -145,6 +145,8 @@ class Intake:
         for path, (field, words) in reversed(self._origins.items()):
             if str(path) in line:
                 return field, line.replace(str(path), words)
+        if self._limits.loras and str(self._limits.loras) in line:
+            return "lora", line
         field = next((word for word in re.findall(r"\w+", line.lower()) if word in self._fields), "")
         return field, re.sub(rf"^{field}(\.\S+)?: ", "", line)
 
@@ -172,7 +174,7 @@ class Intake:
             raise Refusal(413, "too_large", "the settings of a request may have 1 MiB")
 
     def check(self) -> Request:
-        """Afterwards `settings` holds the seed, so that every attempt makes the same video."""
+        """Afterwards `settings` holds the seed and the server's defaults, so that any worker makes the same video."""
         settings, pipe = self._model.under(self.settings), self._model.pipe
         if "lora" in settings:
             settings["lora"] = located_loras(settings["lora"], self._limits.loras)
@@ -186,6 +188,7 @@ class Intake:
             self._limit(request := pipe.request(**settings, **files))
         except VcoreError as error:
             raise self._refusal(error) from None
+        self.settings = {name: x for name, x in settings.items() if is_shown(name, self._fields)} | self.settings
         # A form sends numbers as text.
         typed = {name: x for name in self.settings if isinstance(x := getattr(request, name), int | float)}
         self.settings |= typed | {"seed": request.seed}

@@ -8,6 +8,7 @@ so a job has one result however often it is started.
 import secrets
 import time
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sa
@@ -190,8 +191,9 @@ class Jobs:
     def delete(self, id: str) -> None:
         """Its worker stops when it next reports."""
         self._change(jobs.c.id == id, status=DELETED)
-        self.storage.remove(id)
-        self._rows(jobs.delete().where(jobs.c.id == id).returning(jobs.c.id))
+        with suppress(OSError):  # `sweep` tries again.
+            self.storage.remove(id)
+            self._rows(jobs.delete().where(jobs.c.id == id).returning(jobs.c.id))
 
     def sweep(self, seconds_to_keep: float | None) -> None:
         """Remove what has expired or was left half done, and the tickets that are used."""

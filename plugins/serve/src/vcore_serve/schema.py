@@ -55,6 +55,11 @@ def fields_of(request_type: type[Request]) -> dict[str, Schema]:
     return fields | ({"lora": _LORA} if "lora" in request_type.model_fields else {})
 
 
+def is_shown(name: str, fields: Schema) -> bool:
+    """Whether clients may see the operator's value for a field, which must hold no path."""
+    return name in fields and name != "lora" and not name.endswith("_options")
+
+
 def body_schema(model: str, request_type: type[Request]) -> Schema:
     properties = fields_of(request_type) | _OPENAI | {"model": _OPENAI["model"] | {"enum": [model]}}
     return {

@@ -51,7 +51,9 @@ class Rank:
     def __init__(self, settings: Settings, name: str, world: Group) -> None:
         self.settings, self.name, self.world, self.stopping = settings, name, world, False
         self.models, self._storage = open_models(settings, world.size), Storage(settings)
-        self._scratch, self._loaded = settings.data / "scratch" / name, next(iter(self.models.values())).pipe
+        # Workers of other databases may use this data folder too.
+        self._scratch = settings.data / "scratch" / f"{self._storage.identity(create=False)}"[:16] / name
+        self._loaded = next(iter(self.models.values())).pipe
 
     def load(self) -> None:
         for model in self.models.values():
@@ -139,6 +141,7 @@ class Worker(Rank):
             attempt.report()
 
     def _recover(self) -> None:
+        self._beat()  # After a suspension, this worker would otherwise take itself for lost.
         self._jobs.recover()
         if self._tickets and not self.stopping:
             self._tickets.recover()
@@ -216,7 +219,6 @@ class Worker(Rank):
         threads += [self._every(_REPORT_SECONDS, self._report), self._every(_BEAT_SECONDS, self._recover)]
         try:
             self._tickets = Tickets(self._jobs, self.name, self.models, self._inbox)
-            self._beat()
             self._recover()
             say(f"the worker is ready, with {', '.join(self.models)} on {self._loaded.runtime.device}")
             self._work()

@@ -32,10 +32,11 @@ async function keepUp() {
   }
   if (events && events.readyState !== EventSource.CLOSED) return;
   events = new EventSource(new URL("v1/events", root));
-  events.addEventListener("open", () => refresh().catch(() => events.close()));
-  events.addEventListener("video", ({ data }) => put(parse(data)));
-  events.addEventListener("preview", ({ data }) => showPreview(parse(data)));
-  events.addEventListener("deleted", ({ data }) => remove(parse(data).id));
+  let listed = null; // Events wait for the list, which may be older than they are.
+  events.addEventListener("open", () => (listed = refresh().catch(() => events.close())));
+  for (const [name, apply] of Object.entries({ video: put, preview: showPreview, deleted: ({ id }) => remove(id) })) {
+    events.addEventListener(name, ({ data }) => listed.then(() => apply(parse(data))));
+  }
 }
 
 const { dataset } = document.documentElement;
