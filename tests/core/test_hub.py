@@ -11,6 +11,8 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
+from tests.lora.files import base_weights, factors, save
+
 REPO, COMMIT, NEXT = "Wan-AI/Wan2.1-T2V-14B-Diffusers", "a" * 40, "b" * 40
 SCRIPT = f"""
 import json, os, sys, huggingface_hub, vcore
@@ -23,8 +25,11 @@ try:
     vcore.load("nobody/nothing")
 except vcore.VcoreError as error:
     print(error)
+lora = {REPO!r} + "/loras"
+print(pipe.describe(pipe.request("", lora=lora))["lora"][0]["file"])
 huggingface_hub.constants.HF_HUB_OFFLINE = True
-print(type(vcore.load({REPO!r}).part("dit")).__name__)
+vcore.lora._files._fetch.cache_clear()
+print(type(vcore.load({REPO!r}, lora=lora).part("dit")).__name__)
 
 huggingface_hub.constants.HF_HUB_OFFLINE = False
 print(vcore.Pipeline({REPO!r}, revision="next").checkpoint.folder.name)
@@ -44,6 +49,7 @@ def hub(checkpoint):
     for extra in ("assets/poster.png", "transformer/diffusion_pytorch_model.bin", "vae/other.safetensors"):
         (checkpoint / extra).parent.mkdir(exist_ok=True)
         (checkpoint / extra).write_text(extra)
+    save(checkpoint / "loras/ink.safetensors", factors(base_weights(checkpoint), ["proj_out"]))
     files = {str(path.relative_to(checkpoint)): path.read_bytes() for path in checkpoint.rglob("*") if path.is_file()}
     digests = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
     sent, published = [], []
@@ -89,7 +95,8 @@ def test_a_hub_id_fetches_only_what_is_needed_picks_its_preset_and_works_offline
     environment |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "NO_PROXY": "127.0.0.1"}
     result = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    preset, early, frames, refusal, offline, named, absent, online, cached = result.stdout.splitlines()
+    preset, early, frames, refusal, lora, offline, named, absent, online, cached = result.stdout.splitlines()
+    assert lora == f"{REPO}@{COMMIT}/loras/ink.safetensors"
     assert (named, online, cached) == (NEXT, NEXT, COMMIT)
     assert "no branch, tag or commit named 'absent'" in absent
     assert (preset, frames, offline) == ("wan2.1-t2v-14b", "5", "WanDiT")
