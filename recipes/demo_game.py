@@ -28,7 +28,13 @@ FRAMES, WEIGHTS = 33, "transformer/diffusion_pytorch_model.safetensors"
 SETTINGS = {"height": HEIGHT, "width": WIDTH, "num_frames": FRAMES, "fps": FPS}
 ACTIONS = {"blocks": [0, 1], "enable_mouse": False, "key_names": list(KEYS), "keyboard_dim_in": len(KEYS)}
 ACTIONS |= {"heads_num": 2, "hidden_size": 16, "keyboard_hidden_dim": 64, "windows_size": 1}
-DIT = {"num_attention_heads": 4, "attention_head_dim": 36, "num_layers": 4, "ffn_dim": 384, "freq_dim": 32}
+DIT: dict[str, object] = {
+    "num_attention_heads": 4,
+    "attention_head_dim": 36,
+    "num_layers": 4,
+    "ffn_dim": 384,
+    "freq_dim": 32,
+}
 DIT |= {"in_channels": 36, "image_dim": 48, "num_frames_per_block": 1, "local_attn_size": 2, "action_config": ACTIONS}
 # Its random patch embedding is all that the DiT reads of it, and is enough to recall the picture's colours.
 CLIP = {"hidden_size": 48, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -60,7 +66,7 @@ def blank(folder: Path) -> None:
 
 
 @app.command()
-def clips(folder: Path, count: int = 800, seed: int = 0, device: str = "cpu") -> None:
+def clips(folder: Path, count: int = 700, seed: int = 0, device: str = "cpu") -> None:
     """Ray-trace games of random keys, each with its actions in a table."""
     rng = random.Random(seed)
     with atomic_folder(folder) as partial:
@@ -73,7 +79,7 @@ def clips(folder: Path, count: int = 800, seed: int = 0, device: str = "cpu") ->
 @app.command()
 def score(model: str, games: int = 24, blocks: int = 32) -> None:
     """Print the share of blocks in which the object goes the way of the keys, on new pictures and actions."""
-    pipe, rng, verdicts = vcore.load(model), random.Random("not a seed of `clips`"), []
+    pipe, rng, verdicts = vcore.load(model), random.Random("not a seed of `clips`"), list[bool]()
     for seed in range(games):
         actions = (world := World.draw(rng)).play(rng, 1 + BLOCK * blocks)
         video = pipe.generate(image=Image.fromarray(world.render(actions[:1])[0]), actions=actions, seed=seed)
@@ -83,9 +89,9 @@ def score(model: str, games: int = 24, blocks: int = 32) -> None:
 
 @app.command()
 def embed(export: Path, folder: Path) -> None:
-    """Write an export as vcore-demo holds it: in float16, and without the VAE."""
+    """Write an export as vcore-demo holds it: in float16, and without the VAE and the index that the package adds."""
     with atomic_folder(folder) as partial:
-        left_out = shutil.ignore_patterns("vae", ".*", "diffusion_pytorch_model*")
+        left_out = shutil.ignore_patterns("vae", "model_index.json", ".*", "diffusion_pytorch_model*")
         shutil.copytree(export, partial, ignore=left_out, dirs_exist_ok=True)
         stored = Checkpoint.open(export).tensors("transformer")
         write_tensors(partial / WEIGHTS, {name: read_tensor(x).half() for name, x in stored.items()})

@@ -30,7 +30,9 @@ def repository(wan, tmp_path_factory):
         (file := folder / config).parent.mkdir()
         file.write_text(json.dumps(config_of(game)))
         prefix = "" if game == "foundation" else "model."
-        save_file({prefix + name: x.clone() for name, x in random_weights(config_of(game)).items()}, file.with_name(weights))
+        save_file(
+            {prefix + name: x.clone() for name, x in random_weights(config_of(game)).items()}, file.with_name(weights)
+        )
     return folder
 
 

@@ -17,6 +17,7 @@ from vcore.embeddings import rope_table
 from vcore.layers import fuse
 from vcore.media.read import read_frames
 from vcore.replay import Replay
+from vcore.testing import check_model
 from vcore_wan.causal.attention import Causal, CausalOptions
 from vcore_wan.matrix.conditioning import with_grey
 from vcore_wan.matrix.dit import AlongTime
@@ -37,6 +38,12 @@ def pipe(folder):
 
 def block(stream):
     return np.concatenate([next(stream) for _ in range(3)])
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_conformance(causal, tmp_path):
+    passed = check_model(save_game(tmp_path, causal=causal), settings={"num_frames": 17, "actions": torch.ones(17, 6)})
+    assert passed == ["causal"] if causal else {"dense", "sta", "vsa"} <= {*passed}
 
 
 def test_the_defaults_are_skyworks_whatever_the_pictures_shape(pipe):

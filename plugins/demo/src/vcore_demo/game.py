@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -20,6 +20,8 @@ HEIGHT, WIDTH, FPS, BLOCK = 64, 96, 16, 4
 KEYS = {"up": (0, 1), "down": (0, -1), "left": (-1, 0), "right": (1, 0)}
 # The object's centre stays in this box, and moves so far in a frame.
 LOW, HIGH, SPEED = np.array([-1.9, 0.8]), np.array([1.9, 2.2]), 0.06
+# Past the length of its own clips, the demo's VAE turns the desert into a meadow.
+PLACES = ("meadow", "snow", "night")
 RADIUS, DEPTH = 0.68, -0.4
 _WAYS = np.array(list(KEYS.values()))
 
@@ -37,7 +39,7 @@ class World:
     @classmethod
     def draw(cls, rng: random.Random) -> Self:
         x, y = map(rng.uniform, LOW, HIGH)
-        return cls(Scene.draw(rng), (x, y), rng.uniform(0, 1.57))
+        return cls(replace(Scene.draw(rng), place=rng.choice(PLACES)), (x, y), rng.uniform(0, 1.57))
 
     def path(self, actions: Rows) -> NDArray[np.float64]:
         places = [np.array(self.start)]

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import FileResponse
 
-from vcore_serve import api, metrics
+from vcore_serve import api, metrics, play
 from vcore_serve.errors import Json, Refusal
 from vcore_serve.guard import COOKIE, Guard, session_of
 from vcore_serve.service import Service
@@ -49,6 +49,7 @@ def make_app(service: Service) -> FastAPI:
     for kind in (Refusal, RequestValidationError, HTTPException, ClientDisconnect, sa.exc.OperationalError, Exception):
         app.add_exception_handler(kind, lambda request, error: _refusal(error).response())
     app.include_router(api.router(service))
+    app.include_router(play.router(service))
 
     @app.get("/static/{name}", include_in_schema=False)
     def static(name: str) -> Response:

@@ -43,7 +43,7 @@ def _role_model(name: str, role: Role, config: Config) -> RoleModel:
 
 
 def _keywords(request: Request) -> dict[str, Any]:
-    return {**request.model_dump(), **{name: getattr(request, name) for name in request.inputs()}}
+    return {**request.model_dump(), **{name: getattr(request, name) for name in ("lora", *request.inputs())}}
 
 
 class Job:
@@ -128,8 +128,8 @@ class Job:
             advice = ". `vcore prepare --trajectories` makes them" if STATES in absent else ""
             raise VcoreError(f"the method {config.method} needs {listing(absent)} in every row of the data{advice}")
         sized = self.method.needs_clips or STATES in self.method.columns
-        # Where a causal model's is optional, it is just a block.
-        first_frames = model.takes_image == "always" or (model.takes_image != "never" and not self._causality)
+        # Another causal model's first frame is just a block.
+        first_frames = self.trainable.takes_actions or (model.takes_image != "never" and not self._causality)
         if config.size and (sized or (first_frames and any(stored))):
             raise VcoreError(f"leave out {', '.join(config.size)}: the clips have the sizes that `vcore prepare` gave")
         request = self.pipe.defaults(**config.size)

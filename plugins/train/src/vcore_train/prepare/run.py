@@ -43,8 +43,8 @@ def _pipeline(given: Mapping[str, Any]) -> Pipeline:
     return Pipeline(**keywords, num_gpus=1, model_options={name.strip(): value for name, _, value in pairs})
 
 
-def _task(pipe: Pipeline, given: Mapping[str, Any], with_clips: bool) -> str:
-    takes_image, name = pipe.model.takes_image, pipe.checkpoint.name
+def _task(pipe: Pipeline, given: Mapping[str, Any], with_clips: bool, takes_actions: bool) -> str:
+    takes_image, name = "always" if takes_actions else pipe.model.takes_image, pipe.checkpoint.name
     if given["i2v"] and takes_image == "never":
         raise VcoreError(f"{name} makes video from text alone, so leave out --i2v")
     for flag in () if given["trajectories"] else trajectories.FLAGS:
@@ -101,7 +101,7 @@ def run(given: Mapping[str, Any], world: Group) -> None:
     if len({item.file is None for item in inputs}) > 1:
         raise VcoreError(f"{source} mixes clips with prompts alone. Make a set of each; training takes several")
 
-    task = _task(pipe, given, inputs[0].file is not None)
+    task = _task(pipe, given, inputs[0].file is not None, trainable.takes_actions)
     sizes = Sizes.choose(pipe, given, task == "i2v") if inputs[0].file else None
     teacher = trajectories.Teacher(pipe, trainable, given) if given["trajectories"] else None
     parts = [*trainable.text_parts, *(trainable.video_parts if sizes or teacher else ())]

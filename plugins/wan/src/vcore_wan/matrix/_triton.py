@@ -59,7 +59,7 @@ def norm(x: Tensor, turns: Tensor, eps: float) -> Tensor:
     (batch, frames, places, heads, dim), out = x.shape, torch.empty_like(x, memory_format=torch.contiguous_format)
     _norm[places, frames, batch](
         x, turns.contiguous(), out, *_strides(x), frames, places, eps, heads, dim, 2 * turns.shape[1],
-        triton.next_power_of_2(heads), triton.next_power_of_2(dim), num_warps=2,
+        triton.next_power_of_2(heads), triton.next_power_of_2(dim), num_warps=2, enable_fp_fusion=True,
     )  # fmt: skip
     return out
 
@@ -68,6 +68,6 @@ def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     (batch, frames, places, heads, dim), out = q.shape, torch.empty_like(q, memory_format=torch.contiguous_format)
     _attend[places, frames, batch](
         q, k, v, out, *_strides(q), *_strides(k), *_strides(v), frames, places, k.shape[1], dim**-0.5, heads, dim,
-        triton.next_power_of_2(heads), triton.next_power_of_2(dim), num_warps=2,
+        triton.next_power_of_2(heads), triton.next_power_of_2(dim), num_warps=2, enable_fp_fusion=True,
     )  # fmt: skip
     return out

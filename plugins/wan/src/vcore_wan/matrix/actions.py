@@ -149,7 +149,7 @@ def _file(path: Path, controls: Controls, fps: float) -> Tensor:
 
 
 def read_actions(source: Any, controls: Controls, fps: float) -> Tensor:
-    """Float32 [frames, columns], from a file, an array, or arrays named keyboard and mouse. The mouse may be left out."""
+    """Float32 [frames, columns], from a file, an array, or arrays named keyboard and, if it moves, mouse."""
     is_file, keys = isinstance(source, str | os.PathLike), len(controls.keys)
     try:
         if is_file:

@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from vcore.decoding import encoding_convolutions
+from vcore.media.image import read_image
 from vcore.sampling import to_pixels
 from vcore.stage import Field, Run, Stage, State
 from vcore_wan.matrix.spec import spec_of
@@ -19,6 +20,8 @@ from vcore_wan.vae.encoder import normalise
 
 log = logging.getLogger("vcore")
 
+START = "start.png"
+"""A checkpoint's own picture, for requests without one."""
 SEEN: Field[Tensor] = Field("clip states")
 PICTURE: Field[Iterator[Tensor]] = Field("picture", streamed=True)
 """The latents of the picture and the mid-grey frames after it, a block at a time. They end once they would repeat."""
@@ -46,8 +49,8 @@ def with_picture(latents: Tensor, picture: Tensor, first_frame: int, stride: int
 
 
 def _pixels(run: Run) -> Tensor:
-    assert run.request.image
-    cropped = ImageOps.fit(run.request.image, (run.request.width, run.request.height), Image.Resampling.BILINEAR)
+    image = run.request.image or read_image(run.model.checkpoint.folder / START)
+    cropped = ImageOps.fit(image, (run.request.width, run.request.height), Image.Resampling.BILINEAR)
     return to_pixels(np.asarray(cropped)[None], run.runtime.device)[:, 0]
 
 

@@ -56,11 +56,12 @@ class AlongTime(Fusable):
             from vcore_wan.matrix import _triton
 
             return _triton.attend(q, k, v)
+        batch, frames, places = q.shape[:3]
         if k.shape[2] == 1:
-            read = F.scaled_dot_product_attention(*(x.flatten(1, 2).transpose(1, 2) for x in (q, k, v)))
-            return read.transpose(1, 2).unflatten(1, q.shape[1:3])
-        read = F.scaled_dot_product_attention(*(x.movedim(1, 3).flatten(0, 1) for x in (q, k, v)))
-        return read.unflatten(0, (len(q), -1)).movedim(3, 1)
+            q, k, v = (x.flatten(1, 2).transpose(1, 2) for x in (q, k, v))
+            return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).unflatten(1, (frames, places))
+        q, k, v = (x.movedim(1, 3).flatten(0, 1) for x in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v).unflatten(0, (batch, places)).movedim(3, 1)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, turns: Tensor, attention: Attention) -> Tensor:
         """The heads' results, side by side. A frame sees those that it sees in self-attention."""

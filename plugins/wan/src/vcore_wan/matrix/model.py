@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from vcore.checkpoint import Checkpoint
 from vcore.decoding import Decode
@@ -23,7 +23,7 @@ from vcore_wan.denoiser import draw
 from vcore_wan.dit import FLOAT32
 from vcore_wan.matrix import names, presets, skywork
 from vcore_wan.matrix.actions import read_actions
-from vcore_wan.matrix.conditioning import PICTURE, SEEN, EncodePicture, SeePicture
+from vcore_wan.matrix.conditioning import PICTURE, SEEN, START, EncodePicture, SeePicture
 from vcore_wan.matrix.controls import Controls
 from vcore_wan.matrix.denoiser import CausalGameDenoiser, GameDenoiser
 from vcore_wan.matrix.dit import GameDiT
@@ -34,9 +34,6 @@ from vcore_wan.model import Wan
 from vcore_wan.spec import WanRequest
 from vcore_wan.vae.decoder import vae_decoder
 from vcore_wan.vae.encoder import vae_encoder
-
-START = "start.png"
-"""A checkpoint's own picture, for requests without one."""
 
 
 class _AnyNames(Weights):
@@ -54,7 +51,7 @@ class _AnyNames(Weights):
 
 
 class MatrixGame(Wan):
-    options_type = GameOptions
+    options_type = GameOptions  # type: ignore[assignment]
     options: GameOptions
     request_type = GameRequest  # type: ignore[assignment]
     trainable_type = GameTrainable  # type: ignore[assignment]
@@ -67,11 +64,16 @@ class MatrixGame(Wan):
 
     def __init__(self, checkpoint: Checkpoint, options: Options | None = None) -> None:
         Model.__init__(self, checkpoint, options)
-        if game := self.options.game or next(iter(skywork.games(checkpoint)), None):
+        present = skywork.games(checkpoint)
+        if game := self.options.game or (present[0] if present else None):
             self.checkpoint = skywork.opened(checkpoint, game)
         self.spec = GameSpec.read(self.checkpoint, self.options)
         self.options = self.options.model_copy(update={"sampler": self.spec.sampler, "game": game})
         self._controls = Controls.of(self.spec.actions)
+
+    @property
+    def takes_image(self) -> Literal["optionally", "always"]:
+        return "optionally" if self.checkpoint.has(START) else "always"
 
     def live(self) -> Live | None:
         return GameLive(self.spec) if self.spec.blocks else None
@@ -80,7 +82,7 @@ class MatrixGame(Wan):
         return [presets.preset(self.spec)]
 
     def checkpoint_settings(self) -> Mapping[str, Any]:
-        return {"image": self.checkpoint.folder / START} if self.checkpoint.has(START) else {}
+        return {}
 
     def sampler_settings(self, sampler: str) -> Mapping[str, Any]:
         return {"timesteps": presets.timesteps(self.spec)} if sampler == "causal" else {}

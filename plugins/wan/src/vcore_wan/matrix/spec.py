@@ -54,8 +54,8 @@ class ActionConfig(Config):
     keyboard_hidden_dim: PositiveInt = 1024
     mouse_dim_in: Literal[2] = 2
     mouse_hidden_dim: PositiveInt = 1024
-    mouse_qk_dim_list: tuple[PositiveInt, ...] | None = pydantic.Field(None, min_length=1)
-    rope_dim_list: tuple[PositiveInt, ...] = pydantic.Field((8, 28, 28), min_length=1)
+    mouse_qk_dim_list: tuple[PositiveInt, ...] | None = pydantic.Field(default=None, min_length=1)
+    rope_dim_list: tuple[PositiveInt, ...] = pydantic.Field(default=(8, 28, 28), min_length=1)
     qk_norm: Literal[True] = True
     qkv_bias: bool = False
     rope_theta: pydantic.PositiveFloat = 256
