@@ -9,11 +9,11 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PUBLIC = """
 vcore: Cancelled Lora OutOfMemory Pipeline Stream VcoreError Video load
-vcore.attention: Attention AttentionBackend Blocks CachedPass Call Case Geometry Plan QKNorm SelfAttention
-    make_backend run_blocks
-vcore.checkpoint: Checkpoint
-vcore.commands: CONFIG_VERSION Flags beside counting denoise first_party_packages flag group identity on_ranks prepare
-    provider read_config read_records requests_for say setting_name show
+vcore.attention: Attention AttentionBackend Blocks CachedPass Call Case Geometry Plan QKNorm SelfAttention make_backend
+    run_blocks
+vcore.checkpoint: Checkpoint Layout
+vcore.commands: CONFIG_VERSION Flags beside counting denoise first_party_packages flag gather group identity on_ranks
+    prepare provider read_config read_records requests_for say setting_name show
 vcore.configs: Config build_from
 vcore.decoding: ALONE Decode Decoder Share encoding_convolutions exact_convolutions to_uint8
 vcore.dense: Dense DenseOptions dense_attention
@@ -27,14 +27,16 @@ vcore.flow: FlowModel FlowOptions VAEOptions
 vcore.hopper: Kernel attend_resources available by_token compile_kernel tensor_map token_source
 vcore.latents: VIDEO ByStream Latents Sigmas shift_sigma
 vcore.layers: AddNorm CrossAttention FeedForward Fusable HeadNorm PerHeadNorm fuse
+vcore.live: Live
 vcore.lora: Lora trained_for
+vcore.media.clips: crop_to resample
 vcore.media.image: is_still read_image
 vcore.media.inputs: Clip
 vcore.media.metrics: Similarity similarity
 vcore.media.read: Frame open_video read_frames timed_frames turns upright
 vcore.media.sound: Sound
 vcore.media.truncation: is_truncated
-vcore.media.write: write_video
+vcore.media.write: Encoding write_to_file write_video
 vcore.model: Model Preset SizeRule
 vcore.namemap: NameMap Piece Rule
 vcore.options: Configurable Options
@@ -45,11 +47,12 @@ vcore.parallel.sharding: join_shards shard
 vcore.parts: DiT Files Part Weights
 vcore.pipeline: LoadOptions Pipeline RequestPlan load
 vcore.plugins: API_VERSION Component NamedCheckpoint hookimpl
+vcore.replay: Replay
 vcore.request: Media Request Scale at_step falling listed
 vcore.runtime: Runtime choose_dtype triton_obstacle
-vcore.sampling: NEGATIVE POSITIVE TEXT Branch Denoise Denoiser EncodeText Guidance Noise Prompts Sampler Step StepCache
-    Velocity draw_by_frame draw_noise guide guided latents_field make_scheduler relative_change scheduler_shift
-    shift_sigma
+vcore.sampling: NEGATIVE POSITIVE TEXT Branch Denoise Denoiser EncodeText EncodeVideo Guidance Noise Prompts Sampler
+    Step StepCache Velocity draw_by_frame draw_noise guide guided latents_field make_scheduler relative_change
+    scheduler_shift shift_sigma to_pixels
 vcore.stage: FRAMES LATENTS NOISE SOUND Field Format Frames Progress Run Stage State Wrapper insert replace
 vcore.tensorfile: FLOATS NUMBERS Packing StoredTensor read_header read_headers read_metadata
 vcore.testing: check_backend check_cache check_guidance check_method check_model check_sampler check_stage
@@ -58,7 +61,7 @@ vcore.tokens: read_tokenizer token_batch
 vcore.trainable: LATENT STATES STATE_TIMESTEPS Causality Encoders Row Shapes Trainable expect_shapes
 vcore.training: Batch CausalNetwork Loss Network Role Rollout StepwiseBackend Task TrainingMethod make_method
     noise_level shifted
-vcore.transform: Change Transform load_transformed
+vcore.transform: Adaptable Change Transform load_transformed merged
 vcore.validator: Validator
 vcore.video: Stream Video
 vcore.weights: check_tensors load_weights read_tensor tensors_of write_tensors
@@ -68,6 +71,7 @@ vcore_block_sparse: KernelChoice Tiling block_sparse_attention check_inputs choo
     pool_tiles routed_attention three_sizes tile_inputs tile_video top_tiles with_text
 vcore_block_sparse.int8: Precision dense_int8 fast_options int8_kernel int8_obstacle quantised
 vcore_demo: DECODER FOLDER
+vcore_demo.game: KEYS World obeyed
 vcore_demo.judge: judge
 vcore_demo.scenes: Scene render
 vcore_enhance.taehv.decoder: TinyDecoder
@@ -75,6 +79,7 @@ vcore_enhance.taehv.files: read_decoder write_random
 vcore_enhance.taehv.layout: Layout
 vcore_enhance.taehv.naive: NaiveDecoder
 vcore_enhance.taehv.stage: TinyDecode TinyDecodeOptions
+vcore_wan.causal.stages: WanLive causal_stages
 """
 
 

@@ -11,6 +11,7 @@ from vcore_enhance.interpolate import Interpolate
 from vcore_enhance.upscale import Upscale
 from vcore_hunyuan.model import Hunyuan
 from vcore_stepvideo.model import StepVideo
+from vcore_wan.matrix.model import MatrixGame
 from vcore_wan.model import Wan
 
 
@@ -42,7 +43,7 @@ def benchmark_flags():
 @functools.cache
 def model_flags():
     """`vcore run` takes a model's own settings as flags, which its help does not list."""
-    kinds = (Wan, Hunyuan, StepVideo, Interpolate, Upscale)
+    kinds = (Wan, Hunyuan, StepVideo, MatrixGame, Interpolate, Upscale)
     return {f"--{name.replace('_', '-')}" for kind in kinds for name in kind.request_type.model_fields}
 
 

@@ -17,7 +17,7 @@ log = logging.getLogger("vcore")
 _DELIMITERS = ",;\t|"
 _PROSE = ("prompt", "negative_prompt")
 _NUMBER = re.compile(r"-?[\d.,]+")
-_FILE_NAME = re.compile(r".+\.[A-Za-z]\w{1,3}")
+_FILE_NAME = re.compile(r".+\.([A-Za-z]\w{1,3}|safetensors(:[-\d.]+)?(@\d+)?)")
 
 Records = Iterator[tuple[str, Any]]
 Naming = Callable[[object], str]
