@@ -22,7 +22,7 @@ def is_right(api: Api, id: str, seed: int) -> bool:
     if api.wait(id, every=0.25)["status"] != "completed":
         return False
     frames, settings = read_video(api.content(id))
-    return settings["seed"] == seed and np.abs(frames - np.array(swatch.colour_of(seed))).max() < 15
+    return settings["seed"] == seed and int(np.abs(frames - np.array(swatch.colour_of(seed))).max()) < 15
 
 
 def worker(model: Path, *flags: object) -> AbstractContextManager[Popen[str]]:
@@ -96,10 +96,13 @@ def measure(bench: Bench) -> Iterator[Row]:
 
         make(100)
         few, both = page_seconds(api), [parent := psutil.Process(process.pid), *parent.children()]
-        before = list(map(memory_of, both))
-        make(1000)
-        for name, each, earlier in zip(("server", "worker"), both, before, strict=True):
-            yield Row(f"The {name}'s memory after 1,100 jobs, beside 100", "MiB", memory_of(each), earlier, target=0.97)
+        # The first rows still show caches and pools of connections filling.
+        for more, words in ((400, "500 jobs, beside 100"), (1000, "1,500 jobs, beside 500")):
+            before = list(map(memory_of, both))
+            make(more)
+            for name, each, earlier in zip(("server", "worker"), both, before, strict=True):
+                target = 0.98 if more == 1000 else None
+                yield Row(f"The {name}'s memory after {words}", "MiB", memory_of(each), earlier, target)
         ids = fill(folder / "alone", 10_000)
         for name, query in (("first", ""), ("middle", f"&after={ids[4000]}")):
             many = page_seconds(api, query)

@@ -34,9 +34,10 @@ class Api:
     def __init__(self, url: str) -> None:
         self.url = url
 
-    def read(self, path: str, body: Any = None) -> bytes:
+    def read(self, path: str, body: Any = None, method: str | None = None) -> bytes:
         data, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
-        with _OPENER.open(urllib.request.Request(self.url + path, data, headers), timeout=120) as response:
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
+        with _OPENER.open(request, timeout=120) as response:
             return response.read()
 
     def json(self, path: str, body: Any = None) -> Any:

@@ -4,9 +4,8 @@ import shutil
 import sys
 import threading
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 
-import httpx2
-import openai
 import pytest
 
 from benchmarks import swatch
@@ -20,10 +19,12 @@ from vcore_serve.worker import Worker
 # Without these, Chromium looks for its makers' hosts.
 QUIET = "disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
 ONLY_LOOPBACK = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+# `pytest -m gpu` can run on a machine without the clients.
+collect_ignore_glob = [] if find_spec("openai") else ["test_[!g]*.py"]
 
 
 def pytest_itemcollected(item):
-    item.add_marker(pytest.mark.filterwarnings("ignore:The Sora API"))
+    item.add_marker(pytest.mark.filterwarnings("ignore:The Sora API"))  # The client's notice about OpenAI's own.
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +54,9 @@ def _working(service):
 
 @contextmanager
 def _serving(models, values=(), **settings):
+    import httpx2
+    import openai
+
     settings = Settings(models=tuple(map(str, models)), values={"device": "cpu", **dict(values)}, port=0, **settings)
     with ExitStack() as stack:
         api = Api(stack.enter_context(serving(service := Service(settings))))

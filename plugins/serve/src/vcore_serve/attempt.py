@@ -19,7 +19,7 @@ from vcore.stage import Frames, Progress
 from vcore.video import Stream
 from vcore_serve.errors import Refusal, without_paths
 from vcore_serve.jobs import COMPLETED, FAILED, Job, Jobs
-from vcore_serve.preview import Previewer, to_webp
+from vcore_serve.preview import Floats, Previewer, on_host, to_webp
 
 log = logging.getLogger("vcore")
 
@@ -52,7 +52,8 @@ class Attempt:
         self._chunks: queue.SimpleQueue[Frames | None] = queue.SimpleQueue()
         self._failure: dict[str, str] | None = None
         self._latents: Tensor | None = None
-        self._preview: Frames | None = None
+        self._preview: Callable[[], Frames] | None = None
+        self._ending: tuple[Floats, Frames] | None = None
         self._thumbnail: Frames | None = None
         self._stage, self._denoised, self._decoded, self._previews = "start", 0.0, 0.0, job.previews
         self._started = self._last_step = time.monotonic()
@@ -82,7 +83,7 @@ class Attempt:
         latents.flatten()[:1].cpu()  # Waits for the step, whose time is not the preview's.
         started = time.monotonic()
         try:
-            self._preview = self._previewer.frames(latents)
+            self._preview = self._previewer.capture(latents)
         except VcoreError as error:  # The video matters more.
             log.warning(f"no preview: {describe_failure(error)['message']}")
         self._preview_due = time.monotonic() + max(_PREVIEW_SECONDS, _PREVIEW_PATIENCE * (time.monotonic() - started))
@@ -91,11 +92,11 @@ class Attempt:
         """Tell the clients how far it is, and learn whether they still want it."""
         left = None if self._finish is None else round(max(self._finish - time.monotonic(), 0), 1)
         values: dict[str, Any] = {"progress": int(99 * self._advance()), "stage": self._stage, "seconds_left": left}
-        frames, self._preview = self._preview, None
-        if frames is not None:
+        draw, self._preview = self._preview, None
+        if draw:
             self._previews += 1
             seconds = self.job.format["num_frames"] / self.job.format["fps"]
-            values |= {"preview": to_webp(frames, seconds), "previews": self._previews}
+            values |= {"preview": to_webp(draw(), seconds), "previews": self._previews}
         self.wanted = self._jobs.report(self.job, **values)
 
     def make(self, stream: Stream, nearly_done: Callable[[], None]) -> None:
@@ -110,11 +111,11 @@ class Attempt:
             self._decoded = min(count / total, 1)
             self._estimate()
         self._stage, now = "encode", time.monotonic()
-        self._chunks.put(None)
         if self._latents is not None:
             self.decoding_share = min(max((now - self._last_step) / (now - self._started + 1e-9), 0.01), 0.9)
-            self._previewer.learn(self._latents, _in_8_bits(chunk[-1]))
+            self._ending = on_host(self._latents, [-1])[0], _in_8_bits(chunk[-1])
         self._latents = None
+        self._chunks.put(None)
 
     def abandon(self, error: BaseException) -> None:
         self._failure, self._latents = describe_failure(error), None
@@ -129,6 +130,8 @@ class Attempt:
     def _write(self, stream: Stream) -> dict[str, Any]:
         folder = self._folder / "outputs"
         write_video(folder / "video.mp4", self._frames(), stream.settings, outputs=stream.outputs)
+        if self._ending:
+            self._previewer.learn(*self._ending)
         assert self._thumbnail is not None
         (picture := Image.fromarray(self._thumbnail)).thumbnail(_THUMBNAIL)
         picture.save(folder / "thumbnail.webp", quality=92, method=0)

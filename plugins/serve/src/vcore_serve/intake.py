@@ -178,7 +178,7 @@ class Intake:
         settings, pipe = self._model.under(self.settings), self._model.pipe
         if "lora" in settings:
             settings["lora"] = located_loras(settings["lora"], self._limits.loras)
-        files = {
+        files: dict[str, Any] = {
             field: [self.files[name] for name in names] if isinstance(names, list) else self.files[names]
             for field, names in self.inputs.items()
         }

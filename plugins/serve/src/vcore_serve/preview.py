@@ -1,15 +1,17 @@
 """Small moving pictures of a video that is still being denoised."""
 
 import io
+from collections.abc import Callable
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
-from torch.nn import functional
 
 from vcore.pipeline import Pipeline
 from vcore.stage import Frames
+
+Floats = NDArray[np.float32]
 
 _FRAMES, _SIDE = 8, 384
 _RIDGE, _MEMORY = 1e-2, 0.95
@@ -17,6 +19,11 @@ _RIDGE, _MEMORY = 1e-2, 0.95
 
 def _spread(count: int) -> list[int]:
     return np.linspace(0, count - 1, min(count, _FRAMES)).round().astype(int).tolist()
+
+
+def on_host(latents: Tensor, frames: list[int]) -> Floats:
+    """From [1, channels, frames, height, width] to some of [frames, height, width, channels]."""
+    return latents[0, :, frames].movedim(0, -1).float().nan_to_num(0, 0, 0).contiguous().cpu().numpy()
 
 
 def to_webp(frames: Frames, seconds: float) -> bytes:
@@ -37,29 +44,27 @@ class Previewer:
 
     def __init__(self, tiny: Pipeline | None) -> None:
         self._tiny = tiny
-        self._moments: Tensor | None = None
+        self._moments: NDArray[np.float64] | None = None
 
-    def frames(self, latents: Tensor) -> Frames:
-        """From [1, channels, frames, height, width]."""
+    def capture(self, latents: Tensor) -> Callable[[], Frames]:
+        """Does what needs the device, and leaves the rest to be called on another thread."""
         if self._tiny:
-            frames = np.concatenate(list(self._tiny.decode(latents)))
-            return frames[_spread(len(frames))]
-        later = latents[0, :, 1:] if latents.shape[2] > 1 else latents[0]  # Most VAEs code the first frame differently.
-        x = later[:, _spread(later.shape[1])].float().cpu().movedim(0, -1).nan_to_num(0, 0, 0).numpy()
-        if self._moments is None:
-            grey = x @ np.linalg.eigh(np.atleast_2d(np.cov(x.reshape(-1, x.shape[-1]).T, bias=True)))[1][:, -1]
-            colours = (0.5 + 0.15 * (grey - grey.mean()) / (grey.std() + 1e-6))[..., None].repeat(3, -1)
-        else:
-            gram, products = self._moments[:, :-3].numpy(), self._moments[:, -3:].numpy()
-            weights = np.linalg.solve(gram + _RIDGE * np.eye(len(gram)), products)
-            colours = x @ weights[:-1] + weights[-1]
-        return (colours.clip(0, 1) * 255).round().astype(np.uint8)
+            chunks = list(self._tiny.decode(latents))
+            return lambda: (frames := np.concatenate(chunks))[_spread(len(frames))]
+        later = latents[:, :, 1:] if latents.shape[2] > 1 else latents  # Most VAEs code the first frame differently.
+        x = on_host(later, _spread(later.shape[2]))
+        return lambda: (self._colours(x).clip(0, 1) * 255).round().astype(np.uint8)
 
-    def learn(self, latents: Tensor, last: Frames) -> None:
-        """From a finished video's latents and its last frame."""
-        if self._tiny is None:
-            x = functional.pad(latents[0, :, -1].float().cpu().flatten(1).T, (0, 1), value=1)
-            small = Image.fromarray(last).resize((latents.shape[4], latents.shape[3]), Image.Resampling.BOX)
-            moments = x.T @ torch.cat([x, torch.tensor(np.asarray(small)).flatten(0, 1) / 255], 1) / len(x)
-            if moments.isfinite().all():
-                self._moments = moments if self._moments is None else _MEMORY * self._moments + moments
+    def _colours(self, x: Floats) -> Floats:
+        if (moments := self._moments) is None:
+            grey = x @ np.linalg.eigh(np.atleast_2d(np.cov(x.reshape(-1, x.shape[-1]).T, bias=True)))[1][:, -1]
+            return (0.5 + 0.15 * (grey - grey.mean()) / (grey.std() + 1e-6))[..., None].repeat(3, -1)
+        weights = np.linalg.solve(moments[:, :-3] + _RIDGE * np.eye(len(moments)), moments[:, -3:])
+        return x @ weights[:-1] + weights[-1]
+
+    def learn(self, latents: Floats, frame: Frames) -> None:
+        """From a finished frame, and its latents of [height, width, channels]."""
+        small = Image.fromarray(frame).resize((latents.shape[1], latents.shape[0]), Image.Resampling.BOX)
+        x = np.pad(latents.reshape(-1, latents.shape[-1]).astype(float), ((0, 0), (0, 1)), constant_values=1)
+        moments = x.T @ np.hstack([x, np.asarray(small).reshape(-1, 3) / 255]) / len(x)
+        self._moments = moments if self._moments is None else _MEMORY * self._moments + moments

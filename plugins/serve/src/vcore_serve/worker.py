@@ -1,5 +1,6 @@
 """Holds the models and makes the videos. Of several ranks the first talks to the database, and all run each job."""
 
+import gc
 import logging
 import pkgutil
 import queue
@@ -35,6 +36,8 @@ log = logging.getLogger("vcore")
 
 _REPORT_SECONDS, _BEAT_SECONDS = 0.2, 1.0
 _STOP = "stop"
+# PyAV leaves cycles that hold memory of its own, and with torch loaded Python seldom looks for them.
+_JOBS_A_COLLECTION = 100
 
 
 def _previewer(model: Served, decoder: Path | None) -> Previewer:
@@ -131,6 +134,7 @@ class Worker(Rank):
         self._attempts: dict[Future[None], Attempt] = {}
         self._encoders, self._ended = ThreadPoolExecutor(2, "encoder"), threading.Event()
         self._tickets: Tickets | None = None
+        self._taken = 0
 
     def _beat(self) -> None:
         about = {"models": list(self.models), "port": self._port}
@@ -197,6 +201,9 @@ class Worker(Rank):
             self._make(job, ticket)
         ticket.used.set()
         self._settle(0 if alone else 2)
+        self._taken += 1
+        if self._taken % _JOBS_A_COLLECTION == 0:
+            gc.collect()
 
     def _work(self) -> None:
         while not self.stopping:
