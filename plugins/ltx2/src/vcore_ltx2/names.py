@@ -62,6 +62,26 @@ def _dit(original: bool) -> NameMap:
 
 DIT = _dit(original=False)
 OTHER_DITS = dict.fromkeys(("original", "comfyui"), _dit(original=True))
+
+
+def _connector(stream: str) -> list[Rule]:
+    ours, stored = f"{stream}_connector", f"model.diffusion_model.{stream}_embeddings_connector"
+    block, stored_block = f"{ours}.transformer_blocks.{{i}}", f"{stored}.transformer_1d_blocks.{{i}}"
+    return [
+        Rule(f"{stream}_text_proj_in", f"text_embedding_projection.{stream}_aggregate_embed"),
+        *(Rule(f"{block}.attn1.norm_{x}", f"{stored_block}.attn1.{x}_norm") for x in "qk"),
+        Rule(block, stored_block),
+        Rule(ours, stored),
+    ]
+
+
+# In one of Lightricks' whole files, among the other models.
+BUNDLED_CONNECTORS = NameMap(
+    Rule("text_proj_in", "text_embedding_projection.aggregate_embed"),
+    *_connector("video"),
+    *_connector("audio"),
+    unused=["*"],
+)
 _VAE = Rule("vae.{part}", "{part}")
 ENCODER, DECODER = NameMap(_VAE, unused=["decoder.*"]), NameMap(_VAE, unused=["encoder.*"])
 STATISTICS = NameMap(unused=["encoder.*", "decoder.*"])
