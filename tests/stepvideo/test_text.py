@@ -88,7 +88,7 @@ def test_a_pickle_that_would_run_code_is_refused(folder, tmp_path):
     ("damage", "message"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:5000]), "damaged or truncated"),
-        (lambda path: path.write_bytes(b""), "damaged or truncated"),
+        (lambda path: path.write_bytes(b""), "is truncated"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS pointer"),
         (lambda path: path.unlink(), "cannot read .*pytorch_model.bin"),
         (lambda path: torch.save([torch.ones(1)], path), "by name, not a list"),

@@ -31,7 +31,7 @@ _INDEXES = ("model_index.json", "modular_model_index.json")
 _CONFIGS = (*_INDEXES, "vcore.json", "config.json", "*/config.json", "*/*_config.json", "*.safetensors.index.json")
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(@(?P<revision>\w[\w./-]*))?")
 _PART_SUFFIXES = (".safetensors", ".gguf", ".bin", ".json", ".model", ".txt")
-_FILE_SUFFIXES = (".safetensors", ".gguf", ".sft")
+_FILE_SUFFIXES = (".safetensors", ".gguf", ".sft", *_pickled.SUFFIXES)
 
 
 def read_weights(files: Sequence[Path]) -> dict[str, StoredTensor]:
@@ -243,7 +243,7 @@ class Checkpoint:
 
     def _whole_files(self, part: str) -> list[str]:
         """The names that a part's weights may have as one file."""
-        if self.place(part).suffix in (*_FILE_SUFFIXES, *_pickled.SUFFIXES):
+        if self.place(part).suffix in _FILE_SUFFIXES:
             return [str(self.place(part))]
         return self._within(part, _variants.weight_names(self._variants.get(part)))
 

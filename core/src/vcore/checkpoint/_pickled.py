@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vcore.errors import VcoreError
+from vcore.errors import VcoreError, listing
 from vcore.tensorfile import NUMBERS, Packing, StoredTensor
 
 SUFFIXES = (".pth", ".pt", ".ckpt", ".bin")
@@ -25,9 +25,11 @@ class Mapped(Packing):
 def is_pickled(path: Path) -> bool:
     try:
         with path.open("rb") as file:
-            return path.suffix.lower() in SUFFIXES and file.read(2) in (b"PK", b"\x80\x02")
+            start = file.read(9)
     except OSError:  # Reading its header will say why.
         return False
+    # A safetensors file may begin with any bytes, but its ninth opens the header.
+    return path.suffix.lower() in SUFFIXES and start.startswith((b"PK", b"\x80")) and not start.endswith(b"{")
 
 
 def read_pickled(path: Path) -> dict[str, StoredTensor]:
@@ -46,6 +48,9 @@ def read_pickled(path: Path) -> dict[str, StoredTensor]:
     state = next((state[name] for name in _WRAPPERS if isinstance(state.get(name), dict)), state)
     codes = {getattr(torch, name): code for code, (name, _) in NUMBERS.items()}
     tensors = {str(name): x.detach() for name, x in state.items() if isinstance(x, torch.Tensor)}
+    tensors = {name: x for name, x in tensors.items() if x.layout == torch.strided and not x.is_meta}
+    if not tensors:
+        raise VcoreError(f"{path} holds no weights by name. It has {listing(map(str, state), 3) or 'nothing'}")
     # Integers and 8-bit floats may need scales that lie elsewhere, and these files have no agreed way of saying so.
     if odd := [name for name, x in tensors.items() if x.dtype not in codes or (x.ndim > 1 and x.itemsize == 1)]:
         raise VcoreError(f"{path}: {odd[0]} is {tensors[odd[0]].dtype}. Quantised weights must be safetensors or GGUF")
