@@ -8,7 +8,6 @@ import pytest
 
 from tests.ltx2.conftest import saved  # noqa: F401
 from tests.minimax.conftest import folder  # noqa: F401
-from tests.minimax.test_files import comfyui  # noqa: F401
 from vcore.lora import _files
 
 COMMIT = "c" * 40

@@ -8,17 +8,21 @@ import numpy as np
 import pytest
 import torch
 from diffusers import WanTransformer3DModel
+from diffusers.loaders import single_file_utils
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import UMT5EncoderModel
 
 import vcore
-from tests.core.test_single_file import renamed
 from tests.helpers import SMALL, SMALL_FLAGS
 from tests.layouts.conftest import COMMIT
+from tests.layouts.others import COMFYUI, LIGHTRICKS, minimaxs, tencents
 from tests.layouts.test_wan import write
+from tests.layouts.wan import respelt
 from tests.lora.files import base_weights, factors, save
-from tests.minimax.tiny import SIZE
+from tests.ltx2.test_model import TWO_STEPS
+from tests.minimax.tiny import DIT, SIZE
+from tests.quant.files import comfy_layer
 from vcore.checkpoint import _variants
 
 
@@ -62,10 +66,20 @@ def comfyui_vae(tensors):
     return found
 
 
-def test_hunyuan_as_tencent_and_comfyui_save_it(hunyuan, hub, tmp_path):
-    hub["hunyuanvideo-community/HunyuanVideo"], (weights, dit) = hunyuan, renamed(hunyuan, "original")
+def assert_converts(converter, theirs, weights, *arguments):
+    """diffusers' converter lets its own names pass, so few of those may be left."""
+    torch.testing.assert_close(converter(dict(theirs), *arguments), weights, rtol=0, atol=0)
+    assert len(theirs.keys() & weights.keys()) <= 4
+
+
+def test_hunyuan_as_tencent_and_comfyui_save_it(hunyuan, hub, tmp_path, monkeypatch):
+    hub["hunyuanvideo-community/HunyuanVideo"], dit = hunyuan, tencents(weights := base_weights(hunyuan))
+    with monkeypatch.context() as patch:  # The converter cuts the single blocks at the published width.
+        width = len(weights["x_embedder.proj.bias"])
+        patch.setattr(torch, "split", lambda x, *_, dim: x.tensor_split([width, 2 * width, 3 * width], dim))
+        assert_converts(single_file_utils.convert_hunyuan_video_transformer_to_diffusers, dit, weights)
     torch.save({"module": dit}, tmp_path / "mp_rank_00_model_states.pt")
-    theirs = write(tmp_path / "dit.safetensors", weights)
+    theirs = write(tmp_path / "dit.safetensors", respelt(dit, COMFYUI), "model.model.")
     llama = base_weights(hunyuan, "text_encoder")
     write(
         tmp_path / "text_encoders/llava_llama3_fp16.safetensors",
@@ -77,11 +91,10 @@ def test_hunyuan_as_tencent_and_comfyui_save_it(hunyuan, hub, tmp_path):
     )
     write(tmp_path / "vae/hunyuan_video_vae_bf16.safetensors", comfyui_vae(base_weights(hunyuan, "vae")))
     settings = SMALL | {"flow_shift": 7}
-    ours, expected = (
-        made(tmp_path / "mp_rank_00_model_states.pt", settings, models_dir=tmp_path),
-        made(hunyuan, settings, transformer=theirs),
-    )
-    assert torch.equal(ours.latents, expected.latents) and np.array_equal(ours.frames, expected.frames)
+    expected = made(hunyuan, settings)
+    for file in (tmp_path / "mp_rank_00_model_states.pt", theirs):
+        ours = made(file, settings, models_dir=tmp_path)
+        assert torch.equal(ours.latents, expected.latents) and np.array_equal(ours.frames, expected.frames)
     assert hub.weights_sent == []
     pipes = [vcore.Pipeline(hunyuan, device="cpu", vae=x) for x in (None, *tmp_path.glob("vae/*"))]
     assert torch.equal(*(pipe.encode(ours.frames) for pipe in pipes))
@@ -98,17 +111,33 @@ def test_hunyuan_as_tencent_and_comfyui_save_it(hunyuan, hub, tmp_path):
         ("2.5", "ltx-2.5-22b-distilled", "Lightricks/LTX-2.5-Diffusers"),
     ],
 )
-def test_ltx2_is_told_by_revision(saved, hub, tmp_path, revision, name, base):
+def test_ltx2_as_lightricks_saves_it(saved, hub, tmp_path, revision, name, base):
     hub[base] = source = saved(revision, distilled="distilled" in name).folder
-    file = write(tmp_path / f"{name}.safetensors", renamed(source, "original")[1], "model.diffusion_model.")
-    pipe = vcore.Pipeline(file)
-    pipe.check_files()
-    assert pipe.model.spec.distilled == ("distilled" in name)
-    assert not any(name.startswith("transformer") for name in hub.weights_sent)
+    dit = respelt(weights := base_weights(source), LIGHTRICKS)
+    if revision == "2":  # diffusers' converter has not the later ones' layers.
+        assert_converts(single_file_utils.convert_ltx2_transformer_to_diffusers, dit, weights)
+    others = respelt(base_weights(source, "connectors"), LIGHTRICKS) | {"vocoder.conv_pre.bias": torch.ones(2)}
+    file = write(tmp_path / f"{name}.safetensors", dit | others)
+    ours, expected = (vcore.Pipeline(model, device="cpu").denoise(**TWO_STEPS) for model in (file, source))
+    assert all(ours.map(torch.equal, expected).values())
+    assert not any(name.startswith(("transformer", "connectors")) for name in hub.weights_sent)
 
 
-def test_minimax(folder, comfyui, hub, tmp_path):
-    hub["MiniMaxAI/MiniMax-H3"], file = folder, write(tmp_path / "minimax_h3_fl2va.safetensors", comfyui)
+def test_ltx2s_connectors_come_from_a_low_bit_file_only_if_it_holds_them_whole(saved, hub, tmp_path):
+    hub["Lightricks/LTX-2"] = source = saved("2").folder
+    weights, layer = base_weights(source, "connectors"), "model.diffusion_model.transformer_blocks.1.ff.net.2"
+    tensors = respelt(base_weights(source) | {name: 2 * x for name, x in weights.items()}, LIGHTRICKS)
+    tensors |= {f"{layer}.{end}": x for end, x in comfy_layer(tensors[f"{layer}.weight"], "fp8")[0].items()}
+    for scale, without in ((2, "$^"), (1, "aggregate_embed")):
+        file = write(tmp_path / f"{scale}.safetensors", respelt(tensors, "", without))
+        state = vcore.Pipeline(file, device="cpu", placement="streamed").part("connectors").state_dict()
+        torch.testing.assert_close(state, {name: scale * x for name, x in weights.items()}, rtol=0, atol=0)
+
+
+def test_minimax_as_comfyui_saves_it(folder, hub, tmp_path):
+    dit = minimaxs(weights := base_weights(folder))
+    assert_converts(single_file_utils.convert_minimax_h3_transformer_checkpoint_to_diffusers, dit, weights, DIT)
+    hub["MiniMaxAI/MiniMax-H3"], file = folder, write(tmp_path / "minimax_h3_fl2va.safetensors", dit)
     assert torch.equal(made(file, SIZE).latents, made(folder, SIZE).latents)
     assert vcore.Pipeline(shutil.copy(file, tmp_path / "minimax_h3_ref2va.safetensors")).model.spec.task == "ref2va"
     with pytest.raises(vcore.VcoreError, match="seems to be a FastH3"):

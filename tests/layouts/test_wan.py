@@ -14,6 +14,10 @@ from tests.helpers import SMALL, SMALL_FLAGS, edit_json, error, picture
 from tests.layouts.wan import CLIP, KINDS, UMT5
 from tests.lora.files import base_weights, factors, save
 from tests.quant.files import save_comfy, save_gguf
+from vcore._engine.latents import Undecoded
+from vcore.checkpoint._tree import Tree
+from vcore.digests import file_digest
+from vcore.errors import OutOfMemory
 from vcore.media.comment import read_settings
 
 BASES = {
@@ -105,6 +109,9 @@ def test_one_expert_runs_alone(wan, hub, tmp_path, caplog):
     expected = made(both.diffusers, transformer=low)
     assert_same(made(low), expected)
     assert "one of two experts" in caplog.text
+    pairs = factors(base_weights(both.diffusers), ["proj_out"])
+    vcore.Pipeline(low, lora=[save(tmp_path / f"ink_{name}_noise.safetensors", pairs) for name in ("high", "low")])
+    assert "high_noise.safetensors is for the other" in caplog.text and caplog.text.count("for the other") == 1
     shutil.rmtree((original := shutil.copytree(both.original, tmp_path / "original")) / "high_noise_model")
     assert_same(made(original), expected)
     shutil.rmtree((folder := shutil.copytree(both.diffusers, tmp_path / "diffusers")) / "transformer")
@@ -112,6 +119,10 @@ def test_one_expert_runs_alone(wan, hub, tmp_path, caplog):
     assert_same(made(folder), expected)
     vcore.Pipeline(both.diffusers, transformer=low, transformer_2=shutil.copy(low, tmp_path / "high.safetensors"))
     assert "are swapped" in caplog.text
+    vcore.Pipeline(both.diffusers, transformer=shutil.copy(low, tmp_path / "t2v_low.sft"))
+    assert "t2v_low.sft is the low-noise expert" in caplog.text
+    vcore.Pipeline(both.diffusers, transformer_2=tmp_path / "high.safetensors")
+    assert "high.safetensors is the high-noise expert" in caplog.text
 
 
 def test_a_comfyui_folder_supplies_files_by_name_and_a_video_runs_again(wan, hub, cli, tmp_path):
@@ -139,6 +150,35 @@ def test_a_comfyui_folder_supplies_files_by_name_and_a_video_runs_again(wan, hub
     )
     assert "Did you mean 'mine.safetensors'" in cli(*run[:-1], "--models-dir", models, "-m", "mein.safetensors")[2]
     assert "not ComfyUI's models folder" in cli(*run[:-1], "--models-dir", tmp_path / "work")[2]
+
+
+def test_links_in_a_comfyui_folder(tmp_path):
+    file = write(tmp_path / "loras/wan/ink.safetensors", {"x": torch.ones(1)})
+    for name, target in {"up": tmp_path, "here": file.parent, "pen.safetensors": file, "../new": file.parent}.items():
+        (file.parent / name).symlink_to(target)
+    tree = Tree(tmp_path)
+    assert all(file.samefile(tree.find("lora", name)) for name in ("ink", "pen", "wan/pen", "new/ink"))
+    assert sum(folder.is_relative_to(tmp_path / "loras") for folder in tree.folders()) == 3
+
+
+def test_a_rerun_tells_files_of_one_name_apart_and_takes_another_model(wan, hub, cli, tmp_path):
+    hub[BASES["t2v"]], flags = wan().diffusers, ("--models-dir", tmp_path, "--device", "cpu")
+    for scale in (1, 2):
+        write(tmp_path / f"unet/{scale}/dit.safetensors", {name: scale * x for name, x in wan().dits[0].items()})
+    digests = [file_digest(tmp_path / f"unet/{scale}/dit.safetensors") for scale in (1, 2)]
+    for scale in (1, 2):
+        assert cli("run", "a ball", *SMALL_FLAGS, *flags, "-m", f"{scale}/dit", "-o", f"{scale}.mp4")[0] == 0
+    for again, digest in ((["1.mp4"], digests[0]), (["2.mp4"], digests[1]), (["1.mp4", "-m", "2/dit"], digests[1])):
+        assert json.loads(cli("run", *flags, "--dry-run", "--config", *again)[1])["transformer"]["sha256"] == digest
+
+
+def test_decoding_records_its_own_vae(wan, tmp_path):
+    both, file = wan(), tmp_path / "a.latents.safetensors"
+    first = vcore.Pipeline(both.diffusers, device="cpu", vae=both.original / "Wan2.1_VAE.pth")
+    video = first.generate("a ball", **SMALL)
+    Undecoded({"video": video.latents}, "", video.settings).save(OutOfMemory("full"), tmp_path / "a")
+    assert first.decode(file).settings["vae"] == video.settings["vae"]
+    assert "vae" not in vcore.Pipeline(both.diffusers, device="cpu").decode(file).settings
 
 
 class Planted:
@@ -170,6 +210,10 @@ def test_mistakes(wan, hub, tiny, tmp_path):
     torch.save({"conv1.weight": Planted(tmp_path / "ran")}, pickled := tmp_path / "vae.pth")
     refused("could run code", vae=pickled)
     assert not (tmp_path / "ran").exists()
+    for state in ({"generator_ema": both.dits[0]}, {"conv1.weight": torch.ones(2, device="meta")}):
+        torch.save(state, pickled)
+        refused(f"holds no weights by name. It has {next(iter(state))}", vae=pickled)
+    refused(r"cannot read .*absent\.pt", "folder/absent.pt")
     pickled.write_bytes((both.original / UMT5).read_bytes()[:5000])
     refused("damaged or truncated", vae=pickled)
     ((original := shutil.copytree(both.original, tmp_path / "original")) / UMT5).unlink()

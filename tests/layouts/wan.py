@@ -54,8 +54,12 @@ VAE = r"""
 
 
 def renamed(module, table, without="$^"):
+    return respelt(module.state_dict(), table, without)
+
+
+def respelt(state, table, without="$^"):
     words, tensors = table.split(), {}
-    for name, tensor in module.state_dict().items():
+    for name, tensor in state.items():
         if not re.search(without, name):
             for old, new in zip(words[::2], words[1::2], strict=True):
                 name = re.sub(old, new, name, count=1)

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -92,6 +93,27 @@ def test_a_run_within_another_and_a_failure_leave_each_its_own(tiny, files):
     with pytest.raises(vcore.VcoreError, match=r"cannot read missing\.safetensors"):
         pipe.request("a ball", lora="missing.safetensors")
     assert torch.equal(latents(pipe), plain)
+
+
+def test_two_open_streams_and_a_failure_inside_a_block_leave_each_its_own(tiny, files):
+    pipe, size = vcore.load(tiny(), device="cpu", sampler="causal"), {"height": 32, "width": 32, "num_frames": 21}
+    loras, weights = (files[0], None, files[1]), state(pipe)
+    expected = [pipe.generate("a ball", **size, seed=0, lora=lora).frames for lora in loras]
+    turns = list(zip(*(pipe.stream("a ball", **size, seed=0, lora=lora) for lora in loras), strict=True))
+    assert len(turns) > 1 and not np.array_equal(expected[0], expected[1])
+    assert all(map(np.array_equal, map(np.concatenate, zip(*turns, strict=True)), expected))
+    with pipe.part("dit").blocks[1].ffn.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        pipe.generate("a ball", **size, lora=files[0])
+    torch.testing.assert_close(state(pipe), weights, rtol=0, atol=0)
+
+
+def test_under_a_step_cache_it_equals_merging(tiny, files):
+    options = {"device": "cpu", "cache": "first-block", "cache_options": {"threshold": 100}}
+    pipe, steps = vcore.load(tiny(), **options), SMALL | {"num_inference_steps": 6}
+    plain, ours = (pipe.denoise("a ball", **steps, lora=lora) for lora in (None, files[0]))
+    assert error(ours, vcore.load(tiny(), lora=files[0], **options).denoise("a ball", **steps)) < 1e-6
+    assert error(ours, vcore.load(tiny(), device="cpu").denoise("a ball", **steps, lora=files[0])) > 1e-5
+    assert torch.equal(pipe.denoise("a ball", **steps), plain)
 
 
 def test_a_file_that_was_replaced_is_read_again(tiny, files, tmp_path):

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from vcore._engine.options import LoadOptions
 from vcore._engine.registry import registry
@@ -38,20 +39,28 @@ def found_files(options: LoadOptions) -> LoadOptions:
     return options.model_copy(update=found)
 
 
-def _check_experts(checkpoint: Checkpoint) -> None:
+def _check_experts(checkpoint: Checkpoint, loras: Sequence[Lora]) -> None:
     """Two experts' tensors are alike, so only their names can show a mistake."""
     first, second = (checkpoint.single_files.get(folder) for folder in PARTS[:2])
     experts = [file and expert_by_name(file) for file in (first, second)]
+    two = second or (not checkpoint.file and checkpoint.has("transformer_2/config.json"))
     if experts == [2, 1]:
         log.warning(f"by their names, {first} and {second} are swapped: the high-noise expert comes first")
+    elif two and experts[0] == 2:
+        log.warning(f"by its name, {first} is the low-noise expert, which goes after --transformer-2")
+    elif experts[1] == 1:
+        log.warning(f"by its name, {second} is the high-noise expert, and --transformer-2 takes the low-noise one")
     elif checkpoint.file and experts[0] and not second:
         log.warning(f"by its name, {checkpoint.file.name} is one of two experts. Without --transformer-2 it runs alone")
+        for lora in loras:
+            if not lora.expert and expert_by_name(Path(lora.file)) not in (None, experts[0]):
+                log.warning(f"by its name, the LoRA {lora.file} is for the other expert. It is applied to this one")
 
 
 def open_checkpoint(options: LoadOptions) -> Checkpoint:
     files = {name: file for name in PARTS if (file := getattr(options, name)) is not None}
     checkpoint = Checkpoint.open(options.model, options.revision, files=files, variant=options.variant)
-    _check_experts(checkpoint)
+    _check_experts(checkpoint, options.lora)
     if not checkpoint.file:
         return checkpoint
     if options.models_dir is not None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from vcore.errors import VcoreError, listing, suggest
@@ -35,17 +36,22 @@ class Tree:
             )
         self.root = roots[0]
 
+    def _walk(self, tops: Iterable[str]) -> Iterator[tuple[Path, list[str]]]:
+        """Each folder with its files. Links are followed, but not back to a folder that leads to them."""
+        for top in tops:
+            for place, inner, names in os.walk(self.root / top, followlinks=True):
+                above = {os.path.realpath(x) for x in (Path(place), *Path(place).parents)}
+                inner[:] = [x for x in inner if x[0] != "." and os.path.realpath(Path(place, x)) not in above]
+                yield Path(place), names
+
     def folders(self) -> list[Path]:
-        """All in which files are looked for."""
+        """All in which files, and checkpoints' folders, are looked for."""
         tops = dict.fromkeys(name for names in FOLDERS.values() for name in names)
-        return [Path(walk[0]) for name in tops for walk in os.walk(self.root / name, followlinks=True)]
+        return [*(folder for folder, _ in self._walk(tops)), self.root / "diffusers"]
 
     def _files(self, setting: str) -> list[Path]:
-        walks = (walk for name in FOLDERS[setting] for walk in os.walk(self.root / name, followlinks=True))
-        files = (Path(folder, name) for folder, _, names in walks for name in names if not name.startswith("."))
-        # People link one folder to another, and a file that is reached twice is still one.
-        found = {os.path.realpath(x): x for x in sorted(files, reverse=True) if x.suffix.lower() in _SUFFIXES}
-        return sorted(path for path in found.values() if path.is_file())
+        files = (folder / name for folder, names in self._walk(FOLDERS[setting]) for name in names if name[0] != ".")
+        return sorted(file for file in files if file.suffix.lower() in _SUFFIXES and os.path.isfile(file))  # noqa: PTH113
 
     def find(self, setting: str, name: str, may_be_hub_id: bool = False) -> str:
         """A name as ComfyUI lists it, or a file's own with or without its suffix. A path that exists stays as it is."""
@@ -57,7 +63,8 @@ class Tree:
                 return str(path)
         files, ending = self._files(setting), "/" + name.replace("\\", "/").lower()
         matches = [x for x in files if any(y.as_posix().lower().endswith(ending) for y in (x, x.with_suffix("")))]
-        if len(matches) > 1:
+        # People link one folder to another, and a file that is reached twice is still one.
+        if len({os.path.realpath(file) for file in matches}) > 1:
             raise VcoreError(
                 f"{name} could be {listing(str(x.relative_to(self.root)) for x in matches)} in {self.root}"
             )

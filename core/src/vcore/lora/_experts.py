@@ -13,6 +13,7 @@ _TECHNICAL = re.compile(
 )
 # What trainers call a checkpoint and its folders, below the folder that the user named.
 _NUMBERED = re.compile(r"(epoch|steps?|checkpoint|lora_weights|export)?[-_0-9]*")
+_SUFFIX = re.compile(r"\.(safetensors|sft|gguf|pth?)$")
 
 
 def _named(name: str) -> set[int]:
@@ -33,5 +34,5 @@ def _named(name: str) -> set[int]:
 def expert_by_name(path: Path) -> int | None:
     """1 for high noise, 2 for low, or None. The file's name comes first, then its folder's."""
     folders = itertools.dropwhile(_NUMBERED.fullmatch, (folder.name for folder in path.absolute().parents))
-    experts = _named(path.name.removesuffix(".safetensors")) or _named(next(folders, ""))
+    experts = _named(_SUFFIX.sub("", path.name)) or _named(next(folders, ""))
     return experts.pop() if len(experts) == 1 else None
