@@ -83,6 +83,9 @@ def settings_of(video: Path) -> dict[str, Any]:
         stored["model"] = f"{model}@{revision}"
     elif "/" not in model and model not in registry().claims("checkpoint"):
         stored["model"] = Wanted(model)
+        if isinstance(dit := stored.get("transformer"), dict) and dit.get("name") == model:
+            # The model is the DiT's file, which supplies again any other parts that it holds.
+            stored = {name: value for name, value in stored.items() if value != dit} | {"model": dit}
     if stored.get("kernels") != "torch":  # Fused kernels may not run here.
         stored.pop("kernels", None)
     settings = {name: value for name, value in stored.items() if name not in _NOT_SETTINGS}

@@ -20,6 +20,7 @@ from vcore.runtime import Runtime
 from vcore.stage import Run
 from vcore.tensorfile import StoredTensor, read_headers
 from vcore.tokens import read_tokenizer, token_batch
+from vcore_ltx2.connectors import bundled
 from vcore_ltx2.spec import AUDIO, ConnectorsConfig, LTX2Request
 
 log = logging.getLogger("vcore")
@@ -92,7 +93,7 @@ def parts(checkpoint: Checkpoint, config: ConnectorsConfig, runtime: Runtime) ->
         "text_encoder": _LanguageModel(
             "text_encoder", gemma, NameMap(), dtype, finish=_make_buffers, blocks=list(gemma.layers), encodes_text=True
         ),
-        "connectors": Weights("connectors", connectors, dtype=dtype, blocks=blocks),
+        "connectors": bundled(Weights("connectors", connectors, dtype=dtype, blocks=blocks), checkpoint),
     }
 
 
