@@ -146,5 +146,5 @@ def test_ten_bits_come_from_the_decoder(run, tiny):
     pipe = vcore.Pipeline(tiny(), device="cpu")
     deep, usual = (pipe.generate("a ball", **SMALL, bit_depth=bits).frames for bits in (10, None))
     assert deep.dtype == np.uint16 and np.abs(deep / 257 - usual).max() <= 0.51 and (deep % 257).any()
-    assert "needs 64 pixels a side" in run("a ball", "--bit-depth", 10, "-o", "a.mp4")[2]
+    assert "needs 64 pixels a side" in run("a ball", "--bit-depth", 10, "-o", "a.mp4", "--dry-run")[2]
     assert run("a ball", "--bit-depth", 10, "-o", "a.mov")[0] == 0 and read_settings(Path("a.mov"))["bit_depth"] == 10

@@ -3,8 +3,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
-from tests.helpers import SMALL_FLAGS
+from tests.helpers import SMALL_FLAGS, picture
 from vcore.cli import preview
 from vcore.media.comment import read_settings
 from vcore.media.read import read_frames
@@ -90,3 +91,24 @@ def test_a_preview_that_runs_out_of_memory_leaves_no_latents(run, tae, monkeypat
     code, _, err = run("-o", "a.mp4", "--preview", "now.mp4", "--preview-decoder", tae())
     assert code == 0 and err.count("no preview") == 1 and "saved" not in err
     assert [path.name for path in Path().iterdir()] == ["a.mp4"]
+
+
+@pytest.mark.parametrize("name", ["now.png", "now.webm"])
+def test_an_earlier_preview_is_replaced_unasked(run, name):
+    assert run("-o", "a.mp4", "--preview", name)[0] == 0
+    assert run("-o", "b.mp4", "--preview", name, "--dry-run")[0] == 0
+    assert "--overwrite" in run("-o", "b.mp4", "--preview", "a.mp4")[2]
+
+
+def test_it_replaces_no_input_and_lies_in_no_folder_of_frames(run):
+    picture().save("a.png")
+    assert "a.png is an input" in run("--video", "a.png", "--preview", "./a.png", "--overwrite")[2]
+    assert "must lie outside" in run("-o", "a", "--format", "png", "--preview", "a/now.png")[2]
+
+
+def test_it_decodes_with_the_runs_own_vae(run, tiny, monkeypatch):
+    monkeypatch.setattr(preview, "_PATIENCE", 0)
+    weights = {name: x for file in tiny().glob("vae/*.safetensors") for name, x in load_file(file).items()}
+    save_file({name: -x if "decoder.conv_out" in name else x for name, x in weights.items()}, "negative.safetensors")
+    assert run("--sampler", "euler", "--vae", "negative.safetensors", "-o", "a.mov", "--preview", "now.mov")[0] == 0
+    assert np.abs(frames("now.mov").astype(int) - frames("a.mov")).mean() < 1

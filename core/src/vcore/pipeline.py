@@ -134,8 +134,8 @@ class Pipeline:
             latents = {VIDEO: failure.latents, **run.streams}
             return Undecoded(latents, self.checkpoint.source, settings, later, file).save(failure, stem)
 
-        writes = run.ranks.everyone.first
-        return Stream(run.frames(), settings, run.timings, writes, run.outputs, rescue, run.send, run.endless)
+        writes, keep = run.ranks.everyone.first, run.keep if isinstance(run, Shots) else None
+        return Stream(run.frames(), settings, run.timings, writes, run.outputs, rescue, run.send, run.endless, keep)
 
     def denoise(self, prompt: Prompt = None, *, callback: Callback | None = None, **settings: Any) -> Tensor | Latents:
         """The latents of `generate`, without loading the decoder. With sound, they come by stream."""
@@ -197,7 +197,8 @@ class Pipeline:
         A list of prompts makes one long video, shot after shot.
         """
         run = self._start(self.request(prompt, **settings), callback, keeps_latents=True)
-        frames = _joined(stream := self._stream(run))
+        with (stream := self._stream(run))._keeping():
+            frames = _joined(stream)
         return Video(frames, torch.cat(run.chunks_decoded, 2), stream.settings, run.timings, stream.writes, run.outputs)
 
 

@@ -4,6 +4,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeVar, overload
@@ -32,6 +33,9 @@ class _Saved:
     def _contents(self, path: Path | None) -> tuple[Iterable[Frames], Mapping[str, Any]]:
         raise NotImplementedError
 
+    def _keeping(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     @overload
     def save(self, path: Name, *, overwrite: bool = ..., format: str | None = ..., crf: int | None = ...) -> Path: ...
     @overload
@@ -43,12 +47,13 @@ class _Saved:
         """
         named = user_path(path) if isinstance(path, str | os.PathLike) else None
         chunks, settings = self._contents(named)
-        if not self.writes:
-            deque(chunks, maxlen=0)  # The first rank needs this one's share of the work.
-        elif named:
-            write_video(named, chunks, settings, overwrite, self.outputs, Encoding(format, crf))
-        else:
-            write_to_file(path, chunks, settings, self.outputs, Encoding(format, crf))
+        with self._keeping():
+            if not self.writes:
+                deque(chunks, maxlen=0)  # The first rank needs this one's share of the work.
+            elif named:
+                write_video(named, chunks, settings, overwrite, self.outputs, Encoding(format, crf))
+            else:
+                write_to_file(path, chunks, settings, self.outputs, Encoding(format, crf))
         return named or path
 
 
@@ -86,7 +91,8 @@ class Stream(_Saved):
     """An iterator over chunks of frames. The work happens as they are asked for, and `timings` fills meanwhile.
 
     `save` encodes each chunk while the next is decoded, and keeps none.
-    `outputs` are there once the first chunk is. `rescue` saves the latents that could not be decoded.
+    `outputs` are there once the first chunk is. `rescue` saves the latents that could not be decoded, and `keep`
+    the finished shots of a video that could not be completed.
     """
 
     def __init__(
@@ -99,11 +105,26 @@ class Stream(_Saved):
         rescue: Callable[[OutOfMemory, Path], OutOfMemory] | None = None,
         send: Callable[[Mapping[str, Any]], None] | None = None,
         endless: bool = False,
+        keep: Callable[[Path], None] | None = None,
     ) -> None:
-        self._send, self.endless = send, endless
+        self._send, self.endless, self._keep = send, endless, keep
         self._chunks, self.settings, self.timings, self.writes = chunks, settings, timings, writes
         self.outputs, self._rescue, self._started = outputs, rescue, False
-        self._latents_stem: Path | None = None
+        self._output_stem: Path | None = None
+
+    def _stem(self, kind: str) -> Path:
+        """For what a failure leaves: beside the video, or else in the cache."""
+        return self._output_stem or cache_folder() / kind / time.strftime("%Y%m%d-%H%M%S")
+
+    @contextmanager
+    def _keeping(self) -> Iterator[None]:
+        """Around the making of a whole video. Whoever takes the chunks, such as a server, decides what is stored."""
+        try:
+            yield
+        except BaseException:
+            if self._keep and self.writes:
+                self._keep(self._stem("shots"))
+            raise
 
     def send(self, **inputs: Any) -> None:
         """Steer a causal model from its next block on, as with `keys` or a new `prompt`. Any thread may call this."""
@@ -113,7 +134,7 @@ class Stream(_Saved):
 
     def close(self) -> None:
         """End the stream, and give back the memory that it holds."""
-        self._chunks, self._started = iter(()), True
+        self._chunks, self._started, self._keep = iter(()), True, None
 
     def __enter__(self) -> Self:
         return self
@@ -131,8 +152,7 @@ class Stream(_Saved):
         except OutOfMemory as failure:
             if failure.latents is None or not self._rescue:
                 raise
-            stem = self._latents_stem or cache_folder() / "latents" / time.strftime("%Y%m%d-%H%M%S")
-            raise self._rescue(failure, stem) from None
+            raise self._rescue(failure, self._stem("latents")) from None
         size = {"height": chunk.shape[1], "width": chunk.shape[2]}
         if not size.items() <= self.settings.items():  # A stage has changed it without saying so.
             self.settings.setdefault("generated", {name: self.settings[name] for name in size})
@@ -144,5 +164,5 @@ class Stream(_Saved):
             raise VcoreError("an endless stream cannot be saved. Give num_frames, or keep the frames as they come")
         if self._started:
             raise VcoreError("some frames of this stream have been taken already, so it cannot be saved whole")
-        self._latents_stem = path and path.absolute().parent / path.stem
+        self._output_stem = path and path.absolute().parent / path.stem
         return self, self.settings

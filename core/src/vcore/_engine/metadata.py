@@ -20,17 +20,19 @@ def describe_file(path: str | os.PathLike[str]) -> dict[str, str]:
     return {"name": path.name, **({"sha256": file_digest(path)} if os.path.isfile(path) else {})}  # noqa: PTH113
 
 
-def describe_inputs(request: Request) -> dict[str, Any]:
-    def describe(name: str, value: Any) -> Any:
-        read, files = request._files.get(name, (None, None))
-        if files and read is value:
-            return [files] if isinstance(value, tuple) and not isinstance(files, list) else files
-        return [describe("", item) for item in value] if isinstance(value, tuple) else {"sha256": content_digest(value)}
+def _describe_input(value: Any, read: Any = None, files: Any = None) -> Any:
+    if files and read is value:
+        return [files] if isinstance(value, tuple) and not isinstance(files, list) else files
+    return list(map(_describe_input, value)) if isinstance(value, tuple) else {"sha256": content_digest(value)}
 
+
+def describe_inputs(request: Request) -> dict[str, Any]:
     values = {name: getattr(request, name) for name in request.inputs()}
     derived = [name for name, (read, files) in request._files.items() if files is False and read is values[name]]
-    values = {name: x for name, x in values.items() if name not in derived}
-    return {name: describe(name, x) for name, x in values.items() if x is not None and (not isinstance(x, tuple) or x)}
+    values = {name: x for name, x in values.items() if x is not None and (not isinstance(x, tuple) or x)}
+    return {
+        name: _describe_input(x, *request._files.get(name, ())) for name, x in values.items() if name not in derived
+    }
 
 
 def _described(value: Any) -> Any:

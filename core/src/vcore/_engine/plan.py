@@ -43,8 +43,9 @@ def stages_for(request: Request, components: Components, decodes: bool = True) -
     if not (clip := request.extend or request.video) and not request.then:
         return stages
     own = {stage.name for stage in components.model.stages()}
-    framing = [at for at, stage in enumerate(stages) if FRAMES in stage.provides]
-    end = 1 + max((at for at in framing if stages[at].name in own), default=framing[0])
+    decoded = next(at for at, stage in enumerate(stages) if FRAMES in stage.provides)
+    making = (at for at, stage in enumerate(stages) if stage.name in own and {FRAMES, SOUND} & {*stage.provides})
+    end = 1 + max([decoded, *making])
     has_sound, joining = any(SOUND in stage.provides for stage in stages[:end]), list[Stage]()
     if (clip and clip.sound) or (has_sound and request.extend):
         joining.append(KeepSound(has_sound, describe_output(request, stages[:end])["num_frames"]))

@@ -25,8 +25,8 @@ def in_turns(items: Sequence[T], start: Callable[[T], Stream], across: Group, wi
     for first in range(0, len(items), across.size):
         turn, made = items[first : first + across.size], None
         if across.rank < len(turn):
-            stream = start(turn[across.rank])
-            made = list(stream), stream.settings, stream.timings, stream.outputs
+            with (stream := start(turn[across.rank]))._keeping():
+                made = list(stream), stream.settings, stream.timings, stream.outputs
         arrived = across.collect_on_first(made) if within.first else []
         for number in range(len(turn)):
             chunks, settings, timings, outputs = (arrived and arrived[number]) or ([], {}, {}, {})

@@ -16,7 +16,7 @@ from vcore._engine.loading import COMPILING_SECONDS, seconds_saved
 from vcore._engine.plan import describe_output, output_names, stages_for
 from vcore._engine.replicas import replicas_for
 from vcore.cli import naming
-from vcore.cli.preview import Preview
+from vcore.cli.preview import Preview, is_preview
 from vcore.cli.progress import SECONDS_BETWEEN_LINES, showing_progress, time_left
 from vcore.cli.prompts import Row, about
 from vcore.cli.ranks import on_ranks
@@ -96,7 +96,8 @@ class Job:
 
 
 def _cost(pipe: Pipeline, request: Request) -> tuple[float, int]:
-    return seconds_saved(request, pipe.model.geometry(request)), request.num_frames * request.height * request.width
+    saved = seconds_saved(request, pipe.model.geometry(request)) * (1 + len(request.then or ()))
+    return saved, request.num_frames * request.height * request.width
 
 
 def _one_job(pipe: Pipeline, settings: Mapping[str, Any], options: RunOptions) -> Job:
@@ -173,16 +174,28 @@ def _say_split(memory: Mapping[str, Any], request: Request) -> None:
         say(f"ranks: {' x '.join(found)}{shards}")
 
 
+def _input_files(job: Job, pipe: Pipeline) -> set[Path]:
+    given = among(job.settings, pipe.request_type.inputs()).values()
+    files = (file for value in given for file in (value if isinstance(value, list | tuple) else [value]))
+    return {user_path(file).resolve() for file in files if isinstance(file, str | Path)}
+
+
 def _preview(pipe: Pipeline, jobs: list[Job], values: Mapping[str, Any], options: RunOptions) -> Preview | None:
     if options.preview is None:
         if options.preview_decoder:
             raise VcoreError("--preview-decoder goes with --preview FILE")
         return None
     decoder = options.preview_decoder or pipe._engine.components.options.decoder
-    if (path := user_path(options.preview)).resolve() in (job.path.resolve() for job in jobs):
-        raise VcoreError(f"{path} cannot be both the video and its preview")
-    for request in (pipe.request(**job.settings) for job in jobs):
-        check_output(path, {"num_frames": 1, "fps": request.fps}, options.overwrite)
+    place = (path := user_path(options.preview)).resolve()
+    overwrite = options.overwrite or is_preview(path)
+    for job in jobs:
+        if place == job.path.resolve():
+            raise VcoreError(f"{path} cannot be both the video and its preview")
+        if place.is_relative_to(job.path.resolve()):
+            raise VcoreError(f"the preview {path} must lie outside {job.path}, which is to hold only the frames")
+        if place in _input_files(job, pipe):
+            raise VcoreError(f"{path} is an input, and the preview would replace it. Choose another name")
+        check_output(path, {"num_frames": 1, "fps": pipe.request(**job.settings).fps}, overwrite)
     return None if parallel.rank() else Preview(path, decoder, values, pipe)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from vcore.errors import VcoreError
+from vcore.media.comment import read_settings
 from vcore.media.write import write_video
 from vcore.pipeline import Pipeline
 from vcore.stage import Progress
@@ -19,12 +20,19 @@ log = logging.getLogger("vcore")
 
 # The sampler waits for a preview, so steps are skipped until it has worked this many times as long as the last took.
 _PATIENCE = 4
+_DECIDE_THE_DECODER = ("model", "revision", "variant", "models_dir", "vae", "model_options", "sampler")
+_MARK = {"preview": True}
+
+
+def is_preview(path: Path) -> bool:
+    """An earlier run's is replaced unasked, since `--overwrite` would also make finished rows again."""
+    return _MARK.items() <= (read_settings(path) or {}).items()
 
 
 class Preview:
     def __init__(self, path: Path, decoder: str | Path | None, values: Mapping[str, Any], pipe: Pipeline) -> None:
         """It decodes in a pipeline of its own, which loads nothing but the tiny decoder or else the model's."""
-        shared = {name: values.get(name) for name in ("model", "revision", "model_options", "sampler")}
+        shared = {name: values.get(name) for name in _DECIDE_THE_DECODER}
         shared |= {"device": pipe.runtime.device, "dtype": pipe.runtime.dtype, "attention": pipe.attention[1]}
         self._pipe = Pipeline(**shared, decoder=decoder, num_gpus=1)
         self.path, self._due = path, 0.0
@@ -33,11 +41,12 @@ class Preview:
         stream = self._pipe.decode(latents, fps=fps)
         stream._rescue = None  # An estimate's latents are not worth a file if memory runs out.
         if self.path.suffix.lower() != ".png":
+            stream.settings |= _MARK
             stream.save(self.path, overwrite=True)
             return
         last = stream.settings["num_frames"] - 1
         shown = [frame for at, frame in enumerate(itertools.chain.from_iterable(stream)) if at in (0, last // 2, last)]
-        write_video(self.path, [np.hstack(shown)[None]], {"num_frames": 1, "fps": fps}, overwrite=True)
+        write_video(self.path, [np.hstack(shown)[None]], {"num_frames": 1, "fps": fps, **_MARK}, overwrite=True)
 
     def after(self, callback: Callable[[Progress], None], fps: float) -> Callable[[Progress], None]:
         def both(progress: Progress) -> None:

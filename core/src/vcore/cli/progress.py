@@ -41,6 +41,8 @@ def showing_progress(title: str) -> Iterator[Callable[[Progress], None]]:
         if progress.stage not in tasks:
             bars.update(waiting, visible=False)
             tasks[progress.stage] = bars.add_task(progress.stage, total=progress.total)
+        if progress.done < bars.tasks[tasks[progress.stage]].completed:  # A further shot, with its own time left.
+            bars.reset(tasks[progress.stage])
         bars.update(tasks[progress.stage], completed=progress.done, total=progress.total)
         if not console.is_terminal and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()

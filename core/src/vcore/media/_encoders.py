@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +30,12 @@ class Codec:
     crf: tuple[int, int] | None = None
     tag: str | None = None
     least_side: int = 2
+
+    def check_size(self, height: int, width: int) -> None:
+        if height % 2 or width % 2:
+            raise VcoreError(f"a video's height and width must be even, not {height} x {width}")
+        if min(height, width) < self.least_side:
+            raise VcoreError(f"{self.name} needs {self.least_side} pixels a side, not {height} x {width}")
 
 
 # Without cpu-independent, x264's choices can depend on stale memory, and equal frames give different files.
@@ -75,16 +82,14 @@ def write_movie(
         packets = deque(encode_sound(container, sound, codec.sound) if sound else ())
         for number, pixels in enumerate(frames):
             if number == 0:
-                height, width = context.height, context.width = pixels.shape[:2]
-                if height % 2 or width % 2:
-                    raise VcoreError(f"a video's height and width must be even, not {height} x {width}")
-                if min(height, width) < codec.least_side:
-                    raise VcoreError(f"{codec.name} needs {codec.least_side} pixels a side, not {height} x {width}")
+                context.height, context.width = pixels.shape[:2]
+                codec.check_size(context.height, context.width)
             source = "rgb24"
             if pixels.dtype == np.uint16:  # FFmpeg takes 255 * 256 for white.
                 source, pixels = "rgb48le", (pixels - pixels // 257).astype(np.uint16)
+            packed: NDArray[Any] = np.ascontiguousarray(pixels)
             frame = reformatter.reformat(
-                av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format=source),
+                av.VideoFrame.from_ndarray(packed, format=source),
                 format=codec.pixel_format,
                 dst_colorspace=Colorspace.ITU709,
                 dst_color_range=_LIMITED_RANGE,

@@ -90,6 +90,8 @@ def check_output(
         raise VcoreError(f"cannot write {path}: a GIF plays at most {MAX_GIF_FPS} frames a second, not {fps:g}")
     if settings.get("bit_depth") == 10 and 10 not in CODECS.get(format, {}):
         raise VcoreError(f"cannot write {path}: 10 bits need .mp4 or .mov")
+    if format in CODECS and {"height", "width"} <= settings.keys():
+        CODECS[format][settings.get("bit_depth") or 8].check_size(settings["height"], settings["width"])
     if crf is not None:
         if format not in CODECS or not (limits := CODECS[format][8].crf):
             raise VcoreError(f"cannot write {path}: crf is for .mp4 and .webm")

@@ -85,14 +85,15 @@ class SkipLayer(Guidance):
     options: SkipLayerOptions
 
     def _steps(self) -> list[int]:
-        steps = self.request.num_inference_steps
-        return [number for number in range(steps) if self.options.start <= number / steps < self.options.stop]
+        taken = range(self.request.first_step, steps := self.request.num_inference_steps)
+        return [number for number in taken if self.options.start <= number / steps < self.options.stop]
 
     def check(self) -> Iterator[Problem]:
         if (last := max(self.options.layers or [0])) >= (count := self.model.geometry(self.request).layers):
             yield Problem("guidance.layers", f"numbers below {count}", str(last))
         if not self._steps():
-            yield Problem("guidance.stop", "a step between `start` and it", "none")
+            left = ", among those that strength leaves" if self.request.first_step else ""
+            yield Problem("guidance.stop", f"a step between `start` and it{left}", "none")
 
     def branches(self, step: Step) -> Sequence[Branch]:
         skipping = Branch(
