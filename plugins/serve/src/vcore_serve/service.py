@@ -17,9 +17,10 @@ from vcore_serve import loans
 from vcore_serve.attempt import FORMAT
 from vcore_serve.catalog import Served, lora_files, open_models
 from vcore_serve.errors import Refusal, without_paths
+from vcore_serve.game import is_playable
 from vcore_serve.intake import Intake, length_of
 from vcore_serve.jobs import COMPLETED, ID, QUEUED, RECEIVING, UNFINISHED, Job, Jobs, new_id
-from vcore_serve.schema import body_schema
+from vcore_serve.schema import body_schema, is_shown
 from vcore_serve.settings import Settings
 
 
@@ -132,7 +133,7 @@ class Service:
         pipe, schema = model.pipe, body_schema(model.name, model.pipe.request_type)
         with self._checking:
             usual = pipe.defaults(**model.defaults)
-        shown = schema["properties"].keys() - {"prompt", "seed", "lora"}
+        shown = {name for name in schema["properties"] if is_shown(name, schema["properties"])} - {"prompt", "seed"}
         return {
             "id": model.name,
             "object": "model",
@@ -143,6 +144,7 @@ class Service:
             "defaults": usual.model_dump(mode="json", include=shown, exclude_none=True),
             "size_rule": {name: getattr(pipe.model.size_rule, name) for name in ("side", "frames", "first_frames")},
             "takes_image": pipe.model.takes_image,
+            "playable": is_playable(pipe),
             "loras": list(lora_files(self.settings.loras)),
             "workers": sum(model.name in worker.models for worker in self.jobs.workers()),
         }
