@@ -13,9 +13,6 @@ from vcore.errors import VcoreError
 from vcore.files import atomic_folder, user_path
 from vcore_serve.settings import Settings
 
-ORDERS = "VCORE_SERVE_ORDERS"
-"""Holds the name and settings of a worker's own process. Other users could read them on its command line."""
-
 Models = Annotated[
     list[str] | None, flag("-m", "--model", metavar="[NAME=]MODEL", help="Hub id, folder or name. Repeat for several.")
 ]
@@ -98,8 +95,8 @@ def worker(
     given = dict(locals())
     from vcore_serve import supervisor
 
-    if ORDERS in os.environ:
-        supervisor.obey(**json.loads(os.environ[ORDERS]))
+    if supervisor.ORDERS in os.environ:
+        supervisor.obey(**json.loads(os.environ[supervisor.ORDERS]))
     else:
         supervisor.run_worker(_settings(given))
 

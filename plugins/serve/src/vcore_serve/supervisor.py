@@ -17,13 +17,14 @@ import sqlalchemy as sa
 from vcore import parallel
 from vcore.commands import on_ranks, say
 from vcore.errors import VcoreError
-from vcore_serve.command import ORDERS
 from vcore_serve.jobs import Jobs
 from vcore_serve.settings import Settings
 
 if TYPE_CHECKING:
     from vcore.parallel.groups import Group
 
+ORDERS = "VCORE_SERVE_ORDERS"
+"""Holds the name and settings of a worker's own process. Other users could read them on its command line."""
 _LONGEST_PAUSE = 30
 
 
