@@ -476,7 +476,7 @@ def test_a_full_disk_is_one_message_and_keeps_the_finished_shards(prepare, inter
 def test_a_closed_pipe_loses_no_shard(cli, prepare, tiny, interrupt, monkeypatch):
     reader, writer = os.pipe()
     os.close(reader)
-    monkeypatch.setattr("vcore.cli.progress._SECONDS_BETWEEN_LINES", -1)
+    monkeypatch.setattr("vcore.cli.progress.SECONDS_BETWEEN_LINES", -1)
     with io.TextIOWrapper(io.FileIO(writer, "w"), write_through=True) as pipe, monkeypatch.context() as patch:
         interrupt(lambda: patch.setattr(sys, "stderr", pipe))
         cli("prepare", "clips", "-m", tiny(), "-o", SET, *SIZE_FLAGS)

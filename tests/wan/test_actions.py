@@ -43,6 +43,11 @@ def test_scripts_and_tables_as_people_save_them(read, text, encoding):
     assert torch.equal(read(text, encoding=encoding), ROWS)
 
 
+def test_a_row_of_blanks_is_a_frame_where_blanks_stand_for_zeros(read):
+    assert read("w,s\n1,\n,\n,1\n,\n")[:, :2].tolist() == [[1, 0], [0, 0], [0, 1]]
+    assert len(read("w,s\n1,0\n,\n0,1")) == 2
+
+
 def test_arrays(tmp_path):
     parts = {"keyboard": ROWS[:, :4].numpy().astype(bool), "mouse": ROWS[None, :, 4:].numpy()}
     np.save(tmp_path / "a.npy", ROWS.numpy()), np.savez(tmp_path / "a.npz", **parts)

@@ -93,12 +93,14 @@ def _table(lines: Lines, controls: Controls) -> Tensor:
 
 
 def _text(text: str, controls: Controls, fps: float) -> Tensor:
-    numbered = enumerate((line.partition("#")[0].lower() for line in text.split("\n")), 1)
+    numbered = list(enumerate((line.partition("#")[0].lower() for line in text.split("\n")), 1))
     if not (lines := [(number, line) for number, line in numbered if line.strip(",; \t")]):
         raise VcoreError("it holds no actions")
     first = _cells(lines[0][1])
     is_table = all(map(_is_value, first)) or not re.search(r"(?<![a-z\d])\.?\d", lines[0][1])
     if is_table and (len(first) > 1 or len(lines) == 1 or all(map(_is_value, _cells(lines[1][1])))):
+        if any("" in _cells(line) for _, line in lines[1:]):  # Where a blank is 0, a row of blanks is a frame.
+            lines = [(number, line) for number, line in numbered[lines[0][0] - 1 : lines[-1][0]] if line.strip(" ")]
         return _table(lines, controls)
     return _script([(number, line.replace('"', "")) for number, line in lines], controls, fps)
 
