@@ -10,7 +10,7 @@ method: finetune
 method_options: {frames_per_block: 1, density: logit_normal, logit_std: 3, precondition_outputs: true}
 data: data/game
 output: outputs/demo-game
-steps: 5000
+steps: 3600
 dtype: bfloat16
 batch_size: 8
 optimizer: {lr: 2e-3, betas: [0.9, 0.99], warmup_steps: 50, schedule: cosine}
