@@ -17,6 +17,8 @@ from vcore_block_sparse.int8 import dense_int8, quantised
 
 DENSE = [(32760, 12), (75600, 40)]
 LONG, QUERIES = 200_000, 2048
+# The clock follows the power drawn a tenth of a second late, so a short turn would run at its rival's clock.
+SPARSE_REPEATS = 30
 
 
 def inputs(count: int, tokens: int, heads: int) -> list[torch.Tensor]:
@@ -56,7 +58,7 @@ def vsa_layers(grid: tuple[int, int, int], heads: int, sparsity: float) -> list[
         lambda: attend_in_int8(q, k, *rest, norm, "auto"),
         lambda: attend_in_tile_order(*norm(q, k), *rest, None, "auto"),
         rounds=3,
-        repeats=10 if heads == 12 else 3,
+        repeats=SPARSE_REPEATS * (4 if heads == 12 else 1),
     )
 
 
@@ -64,7 +66,7 @@ def sta_layers(grid: tuple[int, int, int], text: int) -> list[float]:
     tiling = tile_video(grid, sta.TILE, torch.device("cuda:0"), text)
     qkv, mask = inputs(3, len(tiling.order), sta.HEADS), sta.mask_of(tiling)
     layers = lambda: quantised(*qkv, tiling).attend(mask), lambda: block_sparse_attention(*qkv, tiling, mask)
-    return race(*layers, rounds=3, repeats=4)
+    return race(*layers, rounds=3, repeats=SPARSE_REPEATS)
 
 
 def errors() -> Iterator[Row]:

@@ -137,10 +137,11 @@ def attend(
     (batch, queries, heads, dim), lists, numbers = out.shape, None, [0, 0, 0, 0]
     if mask is not None:
         lists, (*numbers, _) = key_lists(mask, granule_starts(counts[1], out.device), _list_sizes(counts[1]))
-    jobs, count = run_table(counts[0], _ROWS, out.device)
-    # With 168 registers, three programs share a multiprocessor. Walking a list takes more.
+    # Dense programs share each load among more queries. Tiles may have only 64.
+    rows = _ROWS if len(counts[0]) > 1 else 2 * _ROWS
+    jobs, count = run_table(counts[0], rows, out.device)
     _attend[count, heads, batch](
         packed.q, packed.q_scales, packed.k, packed.v, packed.notes, packed.v_ranges, coarse, gate, out, jobs, lists,
-        queries, packed.k.shape[2], len(counts[1]), *numbers, dim, _ROWS, _STEP, num_warps=4, num_stages=3,
-        maxnreg=168 if mask is None else None, enable_fp_fusion=True,
+        queries, packed.k.shape[2], len(counts[1]), *numbers, dim, rows, _STEP, num_warps=rows // 16, num_stages=3,
+        enable_fp_fusion=True,
     )  # fmt: skip
