@@ -110,8 +110,8 @@ def measure(bench: Bench) -> Iterator[Row]:
 
     del dit, few, none
     pipe.close()
-    pipe = vcore.load(folder, fast=True, attention="sta", attention_options={"strategy": strategy})
-    small, full, backend = Forward(pipe, SMALL), Forward(pipe, SIZE), pipe.attention[1]
+    pipe, backend = vcore.load(folder, fast=True), STA(STAOptions(strategy=strategy, precision="int8"))
+    small, full = Forward(pipe, SMALL), Forward(pipe, SIZE)
     small.ours(small.attention(make_backend("sage")))
     fast_dense, fast_sparse = once(lambda: full.ours(full.attention(backend))), sparse_forwards(full, backend)
     yield Row("Dense forward with --fast, beside exact", "s", fast_dense, dense)

@@ -90,7 +90,6 @@ def test_it_makes_the_video_of_the_options_that_it_names(offers, tiny):
         ({"attention_options": {"kernel": "torch"}}, QUANTISER),
         ({"attention": "rough"}, {"attention.bits": 4, **QUANTISER}),
         ({"attention": "rough", "attention_options": {"bits": 6}}, QUANTISER),
-        ({"attention": "rough", "attention_options": {"most_heads": 0}}, QUANTISER),
         ({"quantize": "slow"}, ATTENTION),
         ({"quantize": "none"}, ATTENTION),
         ({"transforms": ["slow"]}, ATTENTION),
@@ -125,6 +124,15 @@ def test_a_stand_in_that_cannot_run_the_model_is_left_out(offers, tiny, monkeypa
     monkeypatch.setattr(registry().load("attention backend", "stand-in"), "unsupported", lambda *_: "heads are odd")
     assert vcore.Pipeline(tiny(), device="cpu", fast=True).attention[0] == "dense"
     assert "for stand-in, heads are odd" in caplog.text
+
+
+def test_a_backend_that_refuses_the_default_size_is_still_fast_at_its_own(offers, tiny, monkeypatch):
+    def unsupported(self, case):
+        return None if case.geometry.grid == (2, 2, 3) else "its windows are for another canvas"
+
+    monkeypatch.setattr(registry().load("attention backend", "rough"), "unsupported", unsupported)
+    pipe = vcore.Pipeline(tiny(), device="cpu", fast=True, attention="rough")
+    assert pipe.describe(pipe.request("a", **SMALL))["attention_options"]["bits"] == 4
 
 
 def test_a_model_gets_its_fast_options_under_the_users(tiny, monkeypatch):

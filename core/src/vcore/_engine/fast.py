@@ -41,7 +41,8 @@ def _attention(exact: Components) -> Mapping[str, Any]:
         stands_in = options.attention is None and kind.replaces == exact.attention
         if name == exact.attention or (stands_in and own.keys() <= kind.options_type.model_fields.keys()):
             backend = make("attention backend", name, {**own, **offer, **(options.attention_options or {})})
-            if not (why := backend.unsupported(case)):
+            # An obstacle that the exact backend shares is the default size's, and the request may have another.
+            if (why := backend.unsupported(case)) in (None, exact.backend.unsupported(case)):
                 return {**({} if name == exact.attention else {"attention": name}), "attention_options": offer}
             log.warning(f"fast leaves the attention as it is: for {name}, {why}")
     return {}
