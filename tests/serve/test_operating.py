@@ -9,6 +9,8 @@ import numpy as np
 import openai
 import pytest
 from PIL import Image
+from websockets import InvalidStatus
+from websockets.sync.client import connect
 
 import vcore
 from benchmarks.servers import read_video, until
@@ -56,6 +58,20 @@ def test_a_key_guards_all_but_the_page_and_health(start):
     assert api.http.get("/v1/videos", headers={"Origin": "http://127.0.0.1:1"}).status_code == 403
 
 
+def test_the_play_view_needs_the_key_and_our_own_page(start):
+    api = start(worker=False, api_key=KEY)
+    url, key = api.url.replace("http", "ws") + "/v1/play", {"Authorization": f"Bearer {KEY}"}
+    for origin, headers in ((api.url, {}), ("https://example.test", key)):
+        with (
+            pytest.raises(InvalidStatus, match="403"),
+            connect(url, origin=origin, additional_headers=headers, proxy=None),
+        ):
+            pass
+    with connect(url, origin=api.url, additional_headers=key, proxy=None) as socket:
+        socket.send("{}")
+        assert b"is not a game" in socket.recv(60)
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
@@ -93,6 +109,38 @@ def test_uploads_the_queue_and_the_disk_have_limits(start):
     with pytest.raises(openai.RateLimitError, match="--max-disk"):
         (api := start(worker=False, max_disk=500)).openai.videos.create(prompt="a swatch")
     api.openai.videos.delete(id)
+    assert api.submit()
+
+
+def gif(size, milliseconds):
+    first, second = (Image.new("RGB", size, colour) for colour in ("red", "blue"))
+    first.save(file := io.BytesIO(), "GIF", save_all=True, append_images=[second], duration=milliseconds)
+    return file.getvalue()
+
+
+def test_a_clip_past_the_limit_is_refused_before_it_is_read(start, monkeypatch):
+    api = start(worker=False, max_pixels=100_000)
+    assert api.http.post("/v1/videos", data={"prompt": "a"}, files={"extend": gif((48, 32), 3500)}).is_success
+    monkeypatch.setattr(vcore.Pipeline, "request", lambda *args, **settings: pytest.fail("it was read"))
+    for name, clip, given in (
+        ("extend", gif((48, 32), 60_000), {}),
+        ("extend", gif((48, 32), 500), {"fps": 240, "size": "48x32"}),
+        ("video", gif((640, 16), 500), {"height": 128}),
+    ):
+        error = api.http.post("/v1/videos", data={"prompt": "a", **given}, files={name: clip}).json()["error"]
+        assert (error["param"], error["code"]) == (name, "too_large")
+
+
+def test_a_job_whose_files_are_being_stored_has_its_place_in_the_queue(start, monkeypatch):
+    api, statuses = start(worker=False, max_queue=1), []
+
+    def put(file, key):
+        statuses.append(api.http.post("/v1/videos", data={"prompt": "meanwhile"}).status_code)
+
+    monkeypatch.setattr(api.service.jobs.storage, "put", put)
+    video = api.openai.videos.extend(prompt="a swatch", seconds="1", video=gif((48, 32), 500))
+    assert (video.status, statuses) == ("queued", [429])
+    api.openai.videos.delete(video.id)
     assert api.submit()
 
 
@@ -158,6 +206,7 @@ def test_a_url_can_hold_the_files(start, tmp_path):
     whole = api.content(longer := api.wait(api.submit(extend=first))["id"])
     assert len(read_video(whole)[0]) == 9 and not list(tmp_path.rglob("video.mp4"))
     assert api.http.get(f"/v1/videos/{longer}/content", headers={"Range": "bytes=-9"}).content == whole[-9:]
+    assert api.http.get(f"/v1/videos/{longer}/content", headers={"Range": "bytes=999999-"}).status_code == 416
     until(lambda: not any(api.service.scratch.iterdir()))
     with pytest.raises(VcoreError, match="Give the same --storage"):
         Jobs(api.service.settings.model_copy(update={"storage": None}))

@@ -4,14 +4,14 @@ import json
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel
-from starlette.background import BackgroundTask
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import FileResponse, StreamingResponse
+from starlette.types import Receive, Scope, Send
 
 from vcore_serve.errors import Json, Refusal
 from vcore_serve.events import Feed
@@ -89,21 +89,27 @@ async def _fields(request: Request, most: int) -> AsyncIterator[dict[str, Any]]:
     yield values
 
 
+class _Copy(FileResponse):
+    """Removes its file however the answer ends. A background task would not run after a bad range."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            Path(self.path).unlink()
+
+
 def _file(service: Service, key: str) -> Response:
     """With ranges, so that players can seek. Only our own formats get a type, so an upload is never shown as a page."""
-    storage, cleanup = service.jobs.storage, None
+    storage = service.jobs.storage
     try:
-        if storage.local:
-            path = storage.local / key
-        else:
-            path = storage.get(key, service.scratch / secrets.token_hex(8))
-            cleanup = BackgroundTask(path.unlink)
+        path = storage.local / key if storage.local else storage.get(key, service.scratch / secrets.token_hex(8))
         status = path.stat()
     except FileNotFoundError:
         raise Refusal(404, "not_found", "this video's file is gone") from None
     headers = {"cache-control": "private, max-age=3600", "etag": f'"{key}"'}
     kind = _TYPES.get(PurePosixPath(key).suffix, "application/octet-stream")
-    return FileResponse(path, 200, headers, kind, cleanup, stat_result=status)
+    return (FileResponse if storage.local else _Copy)(path, 200, headers, kind, stat_result=status)
 
 
 def router(service: Service) -> APIRouter:

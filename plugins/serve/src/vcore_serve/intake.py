@@ -6,14 +6,15 @@ import json
 import mimetypes
 import re
 import shutil
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 from starlette.datastructures import UploadFile
 
 from vcore.errors import CheckFailed, VcoreError, suggest
+from vcore.media.read import timed_frames
 from vcore.request import Request
 from vcore_serve.catalog import Served, located_loras
 from vcore_serve.errors import Refusal, without_paths
@@ -21,7 +22,10 @@ from vcore_serve.schema import ALIASES, Schema, fields_of, is_shown, kinds
 from vcore_serve.settings import Settings
 
 MAX_FILES = 32
-_MAX_SETTINGS_BYTES, _MAX_DEPTH = 1 << 20, 8
+_MAX_SETTINGS_BYTES, _MAX_DEPTH, _MAX_NUMBER = 1 << 20, 8, 10**30
+# A clip's size is only estimated before it is read, so it is refused then only if it is this far past the limit.
+_LEEWAY = 2
+_PATH = re.compile(r"[/\\~]|\.(?![0-9])")
 _DATA_URL = re.compile(r"data:([\w.+/-]*);base64,(.*)", re.DOTALL)
 _KEY = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\])*)")
 
@@ -50,13 +54,35 @@ def length_of(request: Request) -> int:
     return (len(request.extend.frames) if request.extend else 1) + shots * (request.num_frames - 1)
 
 
+def _area(file: Path, usual: Request, given: Collection[str]) -> float:
+    """At least about that of a frame, once the sides that were not given follow this clip's shape."""
+    if "height" in given and "width" in given:
+        return usual.height * usual.width
+    with closing(timed_frames(file)) as frames:
+        if (first := next(frames, None)) is None:
+            return 0
+        width, height = first.image().size
+    aspect = width * first.pixel_aspect / height
+    if "height" in given or "width" in given:
+        return usual.height**2 * aspect if "height" in given else usual.width**2 / aspect
+    return min(height**2 * aspect, usual.height * usual.width)
+
+
+def _has_more(file: Path, fps: float, count: float) -> bool:
+    """Whether a clip has more frames than that at this rate. None of them is kept."""
+    with closing(timed_frames(file)) as frames:
+        return count < 1 or any(frame.time and (frame.time + frame.duration) * fps > count for frame in frames)
+
+
 def _plain(name: str, value: Any, depth: int = 0) -> None:
     """A sampler's or a guidance method's options have no schema here, so none may look like a path."""
     if isinstance(value, UploadFile):
         raise Refusal.of(name, "it takes a value, not a file")
     if depth > _MAX_DEPTH:
         raise Refusal.of(name, "it is nested too deeply")
-    if isinstance(value, str) and name.endswith("_options") and re.search(r"[/\\~]", value):
+    if isinstance(value, int) and abs(value) > _MAX_NUMBER:
+        raise Refusal.of(name, "the number is too large")
+    if isinstance(value, str) and name.endswith("_options") and _PATH.search(value):
         raise Refusal.of(name, "it cannot name a file or a URL")
     for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
         _plain(name, item, depth + 1)
@@ -150,13 +176,27 @@ class Intake:
         field = next((word for word in re.findall(r"\w+", line.lower()) if word in self._fields), "")
         return field, re.sub(rf"^{field}(\.\S+)?: ", "", line)
 
+    def _too_large(self, field: str, found: str) -> Refusal:
+        limit = f"this server's limit is {self._limits.max_pixels:,} (--max-pixels)"
+        message = f"frames x height x width is {found}, and {limit}"
+        return Refusal.of(self._spelt.get(field, field), message, code="too_large")
+
     def _limit(self, request: Request) -> None:
-        if (pixels := length_of(request) * request.height * request.width) > (most := self._limits.max_pixels):
+        if (pixels := length_of(request) * request.height * request.width) > self._limits.max_pixels:
             field = next(
                 (name for name in ("seconds", "num_frames", "width", "height") if name in self.settings), "size"
             )
-            message = f"frames x height x width is {pixels:,}, and this server's limit is {most:,} (--max-pixels)"
-            raise Refusal.of(self._spelt.get(field, field), message, code="too_large")
+            raise self._too_large(field, f"{pixels:,}" if pixels < _MAX_NUMBER else "far too large")
+
+    def _limit_clips(self, usual: Request, files: Mapping[str, Any], given: Collection[str]) -> None:
+        """A small file can fill gigabytes at the request's size and rate. Of all but `extend`, only a part is read."""
+        if not (names := [name for name in usual.inputs("fitted") if isinstance(files.get(name), Path)]):
+            return
+        with suppress(VcoreError):  # The request reports it, if it matters.
+            most = _LEEWAY * self._limits.max_pixels / max(_area(files[names[0]], usual, given), 1)
+            for name in names:
+                if (name == "extend" or usual.num_frames > most) and _has_more(files[name], usual.fps, most):
+                    raise self._too_large(name, "too large with this clip")
 
     def read(self, given: Mapping[str, Any]) -> None:
         for name, value in self._translated(given).items():
@@ -184,7 +224,8 @@ class Intake:
         }
         try:
             # Before the inputs are read at that size.
-            self._limit(pipe.defaults(**settings))
+            self._limit(usual := pipe.defaults(**settings))
+            self._limit_clips(usual, files, settings)
             self._limit(request := pipe.request(**settings, **files))
         except VcoreError as error:
             raise self._refusal(error) from None

@@ -35,6 +35,7 @@ class Service:
         self.seconds_to_keep = settings.expire_hours and 3600 * settings.expire_hours
         # A pipeline serves one thread at a time, and so only one request's inputs are in memory.
         self._checking, self._admitting = threading.Lock(), threading.Lock()
+        self._arriving: set[str] = set()
 
     def model(self, name: Any) -> Served:
         if name in (None, ""):
@@ -64,8 +65,9 @@ class Service:
             raise Refusal.of(field, "that video's file is gone", 404, "not_found") from None
 
     def _admit(self, size: int) -> None:
+        arriving = len(self._arriving)  # First, or one that is queued meanwhile would be in neither count.
         (counts, stored), limits = self.jobs.totals(), self.settings
-        if sum(counts[status] for status in UNFINISHED) >= limits.max_queue:
+        if sum(counts[status] for status in UNFINISHED) + arriving >= limits.max_queue:
             raise Refusal(429, "queue_full", f"{limits.max_queue} jobs are waiting, the limit (--max-queue). Try later")
         if stored + size >= limits.max_disk:
             message = f"videos may take {limits.max_disk.human_readable()} here (--max-disk). Delete some"
@@ -87,13 +89,18 @@ class Service:
             with self._admitting:
                 self._admit(size)
                 job = self.jobs.add(id, RECEIVING if intake.files else QUEUED, bytes=size, **values)
+                if not intake.files:
+                    return job
+                self._arriving.add(id)
             try:
                 for name, file in intake.files.items():
                     self.jobs.storage.put(file, f"{id}/inputs/{name}")
+                return self.jobs.enqueue(id) or job
             except Exception:
                 self.jobs.delete(id)
                 raise
-        return (intake.files and self.jobs.enqueue(id)) or job
+            finally:
+                self._arriving.discard(id)
 
     def borrow(self, model: str, target: str) -> Connection:
         """A connection to `target` in this server's own worker, as `vcore_serve.loans` describes."""
