@@ -63,7 +63,7 @@ def _scale(value: Any) -> float | tuple[float, ...]:
     bracketed = isinstance(value, str) and value.startswith("[")
     value = listed(value) if bracketed or getattr(value, "shape", None) else value
     several = isinstance(value, list | tuple)
-    with suppress(TypeError, ValueError):
+    with suppress(TypeError, ValueError, OverflowError):
         scales = tuple(map(float, value if several else [value]))
         if scales and all(0 <= scale < math.inf for scale in scales):
             return scales if several else scales[0]
