@@ -238,12 +238,12 @@ def _run(values: Mapping[str, Any], options: RunOptions, ranks: int, world: Grou
         wake(pipe.runtime)
 
     def plan() -> list[Job]:
-        if options.prompts:
+        if options.prompts:  # Its rows may read many clips, whose garbage must be collected as usual.
             return _row_jobs(pipe, prompt_rows(options.prompts, pipe, settings, ["output"]), settings, options)
-        return [_one_job(pipe, {**settings, **seed}, options) for seed in options.seeds]
+        with importing():
+            return [_one_job(pipe, {**settings, **seed}, options) for seed in options.seeds]
 
-    with importing():
-        jobs = world.by_first(plan)
+    jobs = world.by_first(plan)
     waiting, sp_size = [job for job in jobs if not job.finished], options.sp_size
     # Decided by the work alone and not by what is cached, so that a command always makes the same video.
     brief = sum(job.seconds_saved for job in jobs) < COMPILING_SECONDS
