@@ -36,7 +36,7 @@ vcore.media.metrics: Similarity similarity
 vcore.media.read: Frame open_video read_frames timed_frames turns upright
 vcore.media.sound: Sound
 vcore.media.truncation: is_truncated
-vcore.media.write: Encoding write_to_file write_video
+vcore.media.write: Encoding write_video
 vcore.model: Model Preset SizeRule
 vcore.namemap: NameMap Piece Rule
 vcore.options: Configurable Options

@@ -24,7 +24,7 @@ from vcore.media._encoders import CODECS, PICTURES, Pixels, write_movie
 from vcore.media.comment import SUFFIXES
 from vcore.media.sound import Sound
 
-__all__ = ["Encoding", "write_to_file", "write_video"]
+__all__ = ["Encoding", "write_video"]
 
 log = logging.getLogger("vcore")
 
