@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from vcore.trainable import LATENT, STATE_TIMESTEPS, STATES, Row
+from vcore.latents import VIDEO
+from vcore.trainable import LATENT, STATE_TIMESTEPS, STATES, THUMBNAILS, Row
 from vcore.training import Batch
 from vcore_train.seeds import generator_for
 
@@ -57,13 +58,20 @@ class Batches:
         self._first = self._share * job.ranks.samples.rank
         self._cache: dict[int, Row] = {}
         self._cached_bytes = 0
+        self._other_shapes = functools.cache(self._shapes_beside)
+
+    def _shapes_beside(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        """Those of the other streams, where there are no clips."""
+        model = self._job.pipe.model
+        shapes = model.latent_shapes(model.request_for((1, *shape), self._job.defaults))
+        return {name: own[1:] for name, own in shapes.items() if name != VIDEO}
 
     def _row(self, index: int) -> Row:
         if index in self._cache:
             return self._cache[index]
         row = dict(self._job.dataset.row(index).tensors)
-        method = self._job.method
-        for name in {STATES, STATE_TIMESTEPS, *(() if method.needs_clips else [LATENT])} - {*method.columns}:
+        method, clip = self._job.method, [LATENT, *self._job.trainable.stream_columns.values()]
+        for name in {STATES, STATE_TIMESTEPS, THUMBNAILS, *(() if method.needs_clips else clip)} - {*method.columns}:
             row.pop(name, None)
         self._cached_bytes += sum(tensor.nbytes for tensor in row.values())
         if self._device.type == "cuda":
@@ -77,16 +85,31 @@ class Batches:
         with self._job.runtime.current():
             return self._job.shapes[indices[0]], [self._row(index) for index in indices]
 
+    def _after_dropout(self, row: Row, step: int, place: int) -> Row:
+        """One draw chooses among the caption alone, the picture alone, both and neither."""
+        config = self._job.config
+        text, image, both = (
+            config.caption_dropout,
+            getattr(config, "image_dropout", 0),
+            getattr(config, "joint_dropout", 0),
+        )
+        if not text + image + both:
+            return row
+        drawn = float(torch.rand((), generator=generator_for(config.seed, "dropout", step, place)))
+        if drawn < text + both:
+            row = {**row, **(self._empty or {})}
+        return self._job.trainable.without_image(row) if text <= drawn < text + both + image else row
+
     def _batch(self, step: int, shape: tuple[int, ...], stored: Sequence[Row], first: int) -> Batch:
         config, places = self._job.config, range(first, first + len(stored))
-        own = self._job.method.columns
+        own, trainable = self._job.method.columns, self._job.trainable
         rows = [{n: x.to(self._device, non_blocking=True) for n, x in row.items() if n not in own} for row in stored]
-        latents = None
+        latents, others = None, {}
         if self._job.method.needs_clips:
-            latents = self._job.trainable.normalise(torch.stack([row.pop(LATENT) for row in rows]).float())
-        for row, place in zip(rows, places if self._empty else (), strict=False):
-            if torch.rand((), generator=generator_for(config.seed, "dropout", step, place)) < config.caption_dropout:
-                row.update(self._empty or {})
+            latents = trainable.normalise(torch.stack([row.pop(LATENT) for row in rows]).float())
+            for name, column in trainable.stream_columns.items():
+                others[name] = trainable.normalise_stream(name, torch.stack([row.pop(column) for row in rows]).float())
+        rows = [dict(self._after_dropout(row, step, place)) for row, place in zip(rows, places, strict=True)]
         return Batch(
             step,
             latents,
@@ -97,6 +120,8 @@ class Batches:
             shape,
             self._device,
             [{name: row[name] for name in own} for row in stored],
+            others,
+            {name: x.shape[1:] for name, x in others.items()} or self._other_shapes(shape),
         )
 
     def of(self, steps: range) -> Generator[list[Batch], None, None]:

@@ -51,7 +51,7 @@ class Description:
         (folder / SETTINGS).write_text(json.dumps(self.settings, indent=2) + "\n")
 
 
-def base_files(checkpoint: Checkpoint, parts: set[str], trained: str) -> list[Path]:
+def base_files(checkpoint: Checkpoint, parts: set[str], *trained: str) -> list[Path]:
     """What the export takes over unchanged, relative to the checkpoint."""
     if checkpoint.layout.configs:
         raise VcoreError(
@@ -61,12 +61,12 @@ def base_files(checkpoint: Checkpoint, parts: set[str], trained: str) -> list[Pa
     parts = parts | {name for name in checkpoint.index if (root / name).is_dir() and name.isidentifier()}
     files = [
         root / checkpoint.index_file,
-        root / trained / "config.json",
+        *(root / folder / "config.json" for folder in trained),
         *root.glob("LICENSE*"),
         *root.glob("NOTICE*"),
         root / "start.png",
     ]
-    files += [path for folder in sorted(parts - {trained}) for path in sorted((root / folder).rglob("*"))]
+    files += [path for folder in sorted(parts - {*trained}) for path in sorted((root / folder).rglob("*"))]
     return [path.relative_to(root) for path in files if path.is_file()]
 
 
@@ -116,7 +116,11 @@ def _stored_tensors(
         return gathered(piece.ours)[piece.our_row :][: piece.rows].to("cpu")
 
     for name, pieces in part.names.by_stored(parameters).items():
-        yield name, torch.cat([rows(piece) for piece in pieces])
+        tensor = torch.cat([rows(piece) for piece in pieces])
+        if (aware := network.role.aware) and all(piece.ours in aware.weights for piece in pieces):
+            yield from aware.quantiser.stored(name, tensor).items()
+        else:
+            yield name, tensor
     stored = part.stored(network.role.pipe.checkpoint)
     buffers = part.names.by_stored(dict(network.dit.named_buffers()))
     yield from ((name, read_tensor(stored[name])) for name in stored if name in buffers or part.names.is_unused(name))
@@ -147,6 +151,11 @@ def write_shards(folder: Path, tensors: Iterator[tuple[str, Tensor]], limit: int
     (folder / f"{WEIGHTS}.safetensors.index.json").write_text(text)
 
 
+def lora_name(network: DiTNetwork) -> str:
+    """That of `student_2` ends in _2."""
+    return LORA.replace(".", f"{network.role.name.removeprefix(network.role.role)}.")
+
+
 def _lora_tensors(network: DiTNetwork, adapter: Adapter, trained: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The factors, and whole, the backend's weights that were trained beside them. Every rank must ask."""
     in_full = {name: whole(tensor) for name, tensor in trained.items() if name not in adapter.factors}
@@ -163,19 +172,26 @@ def write_export(
     description: Description,
     runtime: Runtime,
     temporary: bool = False,
+    later: Mapping[DiTNetwork, Mapping[str, Tensor]] = {},
 ) -> None:
-    """`runtime` gives the precision. A LoRA is merged into the DiT, and also written on its own."""
-    lora = _lora_tensors(network, network.adapter, trained) if network.adapter else None
+    """`runtime` gives the precision. A LoRA is merged into the DiT, and also written on its own.
+
+    `later` holds the further experts of the role, and their trained weights.
+    """
+    experts = {network: trained, **later}
+    loras = {x: _lora_tensors(x, x.adapter, own) for x, own in experts.items() if x.adapter}
     if parallel.rank():
-        deque(_stored_tensors(network, trained, runtime), maxlen=0)
+        for expert, own in experts.items():
+            deque(_stored_tensors(expert, own, runtime), maxlen=0)
         return
     with folders.replacing(path, own_files) as partial:
         for file in files:
             _share(network.role.pipe.checkpoint.folder / file, partial / file, temporary)
-        write_shards(partial / network.part.folder, _stored_tensors(network, trained, runtime), SHARD_BYTES)
-        if lora:
-            header = {"version": _LORA_VERSION, "expert": description.expert, "settings": description.changed}
-            write_tensors(partial / LORA, lora, {"vcore": json.dumps(header)})
+        for expert, own in experts.items():
+            write_shards(partial / expert.part.folder, _stored_tensors(expert, own, runtime), SHARD_BYTES)
+        for expert, lora in loras.items():
+            header = {"version": _LORA_VERSION, "expert": expert.role.expert, "settings": description.changed}
+            write_tensors(partial / lora_name(expert), lora, {"vcore": json.dumps(header)})
         description.write(partial)
         _write_contents(partial, folders.files_in(partial))
 
@@ -205,7 +221,8 @@ def _is_unlisted(folder: Path) -> bool:
 
 def _named_as_ours(folder: Path, names: Collection[Path]) -> list[Path]:
     """The files that have one of these names, or one that every export may use."""
-    patterns = (f"*/{WEIGHTS}-*-of-*.safetensors", f"*/{WEIGHTS}.safetensors.index.json", SETTINGS, LORA)
+    patterns: tuple[str, ...] = (f"*/{WEIGHTS}-*-of-*.safetensors", f"*/{WEIGHTS}.safetensors.index.json", SETTINGS)
+    patterns += LORA, LORA.replace(".", "_[2-9].")
     usual = folders.matching(folder, *patterns)
     return [file for file in folders.files_in(folder) if file in usual or file.relative_to(folder) in names]
 

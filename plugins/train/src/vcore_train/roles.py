@@ -2,23 +2,29 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import cast
 
 from vcore.attention import AttentionBackend, Case, SelfAttention
 from vcore.errors import VcoreError
 from vcore.parts import Weights
 from vcore.pipeline import Pipeline
-from vcore.training import Role, StepwiseBackend
+from vcore.request import Request
+from vcore.training import Role, StepwiseBackend, Task, TrainingMethod
 from vcore_train.adapter import choose_targets
+from vcore_train.aware import Aware
 from vcore_train.config import Config, RoleConfig
 from vcore_train.encoders import built_parts
 
 
 class RoleModel:
-    """`part` is the DiT on the meta device. It has the backend's weights if the checkpoint does."""
+    """One DiT of a role. `part` is on the meta device, and has the backend's weights if the checkpoint does.
 
-    def __init__(self, name: str, role: Role, config: Config) -> None:
+    `expert` counts from 1, and is None if the model has one DiT. A role's second network is named as in `student_2`.
+    """
+
+    def __init__(self, name: str, role: Role, config: Config, later: int = 0) -> None:
+        """`later` is how many of the role's experts come before this one."""
         own = config.roles.get(name, RoleConfig())
         attention = own.attention or role.attention or config.attention
         # The config's own attention options are for the exported role, and for others that took its backend.
@@ -26,7 +32,8 @@ class RoleModel:
             follows = config.attention in (None, attention)
         else:
             follows = role.attention is None and attention == config.attention
-        self.name, self.trainable, self.exported = name, role.trainable, role.exported
+        self.role, self.name = name, f"{name}_{later + 1}" if later else name
+        self.trainable, self.exported = role.trainable, role.exported
         self._fixed = role.exported and role.attention is not None
         if self._fixed and not follows:
             raise VcoreError(f"the {name} of {config.method} has the attention {attention}, so leave out `attention`")
@@ -50,12 +57,16 @@ class RoleModel:
             raise VcoreError(f"the {name} is not trained, so it takes no optimizer")
         self.optimizer = config.optimizer_of(name)
 
-        experts = list(self.model.experts().items())
-        if (config.expert or 0) > len(experts) or (len(experts) > 1 and not config.expert):
+        parts = built_parts(self.model, self.pipe.runtime)
+        if role.part and role.part not in parts:
+            raise VcoreError(f"the method {config.method} trains the part {role.part}, which this model lacks")
+        experts = [(role.part, (0.0, 1000.0))] if role.part else list(self.model.experts().items())
+        if (number := config.expert or later + 1) > len(experts):
             raise VcoreError(f"expert must say which of the model's {len(experts)} DiTs to train, counting from 1")
-        dit, self.timesteps = experts[(config.expert or 1) - 1]
-        self.part = cast(Weights, built_parts(self.model, self.pipe.runtime)[dit])
+        (dit, self.timesteps), self.expert = experts[number - 1], number if len(experts) > 1 else None
+        self.part = cast(Weights, parts[dit])
         self.targets = choose_targets(self.part, config.lora) if config.lora and role.trainable else []
+        self.aware: Aware | None = None
 
     def check_files(self) -> None:
         """Fetch the DiT's files, and see that they fit."""
@@ -64,7 +75,7 @@ class RoleModel:
         layers = {name: x for name, x in part.module.named_modules() if isinstance(x, SelfAttention)}
         trained_for = self.pipe.model.checkpoint_attention()
         if trained_for not in (None, self.attention):
-            setting = "attention" if self.exported else f"roles.{self.name}.attention"
+            setting = "attention" if self.exported else f"roles.{self.role}.attention"
             advice = "Start from another model" if self._fixed else f"Set {setting} to it"
             raise VcoreError(f"{checkpoint.name} is for {trained_for}, not {self.attention}. {advice}")
         for layer in layers.values():
@@ -76,10 +87,13 @@ class RoleModel:
             layer.weights = None
         part.check(checkpoint)
 
-    def case(self, shape: tuple[int, ...], text_length: int | None, needs_grad: bool) -> Case:
+    def case(
+        self, shape: tuple[int, ...], text_length: int | None, needs_grad: bool, segments: tuple[int, ...] = ()
+    ) -> Case:
         model, runtime = self.pipe.model, self.pipe.runtime
         geometry = model.geometry(model.request_for((1, *shape), self.pipe.defaults()))
-        geometry = geometry if text_length is None else dataclasses.replace(geometry, text_length=text_length)
+        if text_length is not None:
+            geometry = dataclasses.replace(geometry, text_length=text_length, segments=segments or geometry.segments)
         return Case(geometry, runtime.device, runtime.dtype, needs_grad=needs_grad)
 
     def check_shapes(self, shapes: Iterable[tuple[int, ...]], sp_size: int) -> None:
@@ -101,3 +115,42 @@ class RoleModel:
         if not self.schedule:
             return self.backend
         return type(self.backend)(self.backend.options.model_copy(update={"sparsity": self.sparsity_at(step)}))
+
+
+def _experts(name: str, role: Role, method: TrainingMethod, config: Config) -> list[RoleModel]:
+    first = RoleModel(name, role, config)
+    if first.model.stream_columns and not method.takes_streams:
+        raise VcoreError(f"the method {config.method} trains video alone, and this model also makes sound")
+    if (count := 1 if config.expert or role.part else len(first.model.experts())) > 1 and not method.takes_experts:
+        raise VcoreError(f"expert must say which of the model's {count} DiTs to train, counting from 1")
+    return [first, *(RoleModel(name, role, config, later) for later in range(1, count))]
+
+
+def role_models(method: TrainingMethod, config: Config) -> dict[str, RoleModel]:
+    """By the names of their networks, in the order of the method's roles."""
+    roles, found = method.roles(), dict[str, list[RoleModel]]()
+    for name in sorted(roles, key=lambda name: not roles[name].exported):  # So that common mistakes get plain errors.
+        try:
+            found[name] = _experts(name, roles[name], method, config)
+        except VcoreError as error:
+            if roles[name].exported:
+                raise
+            raise VcoreError(f"for the {name}, whose settings are under roles.{name}: {error}") from None
+    return {model.name: model for name in roles for model in found[name]}
+
+
+def task_of(models: Mapping[str, RoleModel], defaults: Request) -> Task:
+    lead = next(model for model in models.values() if model.exported)
+    roles: dict[str, dict[str, tuple[float, float]]] = {}
+    for name, model in models.items():
+        roles.setdefault(model.role, {})[name] = model.timesteps
+    experts, causality = {role: own for role, own in roles.items() if len(own) > 1}, lead.model.causality()
+    return Task(
+        defaults,
+        (0, 1000) if lead.role in experts else lead.timesteps,
+        lead.model.timesteps_by_frame,
+        causality.blocks if causality else None,
+        lead.model.shifts(defaults),
+        experts,
+        lead.model.renoises,
+    )
