@@ -3,7 +3,7 @@
 import functools
 import logging
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -26,17 +26,12 @@ def _unpin(buffers: list[Tensor]) -> None:
         torch.cuda.cudart().cudaHostUnregister(buffer.data_ptr())
 
 
-class BlockStream:
-    """Outside its own forward pass, a streamed block's parameters are tensors on the host."""
+class HostMemory:
+    """Holds modules' parameters on the host, pinned for as long as it lives if they are to go to a GPU."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._side = device, torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._buffers: list[Tensor] = []
-        self._parameters: list[list[tuple[nn.Parameter, int]]] = []
-        self._slots: list[Tensor] = []
-        self._arriving: dict[int, tuple[int, Any]] = {}
-        self._pinned: list[Tensor] = []
-        if self._side:
+        self._device, self._pinned = device, list[Tensor]()
+        if device.type == "cuda":
             weakref.finalize(self, _unpin, self._pinned).atexit = False
 
     def _pin(self, buffer: Tensor) -> None:
@@ -47,17 +42,34 @@ class BlockStream:
             torch.ones(1, device=self._device).add_(1)
         return log.warning("host memory cannot be pinned, so copying blocks will not overlap with computing")
 
-    def add(self, block: nn.Module) -> None:
-        """Move a loaded block to the host. Blocks must be added in the order in which they run."""
-        index, placed, size = len(self._buffers), [], 0
-        for parameter in block.parameters():
+    def take(self, parameters: Iterable[nn.Parameter]) -> tuple[Tensor, list[tuple[nn.Parameter, int]]]:
+        """Move them into one buffer. Returns that, and where each begins in it."""
+        placed, size = [], 0
+        for parameter in parameters:
             placed.append((parameter, size))
             size += -(-parameter.nbytes // _ALIGNMENT) * _ALIGNMENT
         buffer = torch.zeros(size, dtype=torch.uint8)  # Touches the pages on all cores, where pinning would use one.
-        if self._side:
+        if self._device.type == "cuda":
             self._pin(buffer)
         for parameter, start in placed:
             parameter.data = _view(buffer, start, parameter).copy_(parameter)
+        return buffer, placed
+
+
+class BlockStream:
+    """Outside its own forward pass, a streamed block's parameters are tensors on the host."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._side = device, torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._host = HostMemory(device)
+        self._buffers: list[Tensor] = []
+        self._parameters: list[list[tuple[nn.Parameter, int]]] = []
+        self._slots: list[Tensor] = []
+        self._arriving: dict[int, tuple[int, Any]] = {}
+
+    def add(self, block: nn.Module) -> None:
+        """Move a loaded block to the host. Blocks must be added in the order in which they run."""
+        index, (buffer, placed) = len(self._buffers), self._host.take(block.parameters())
         self._buffers.append(buffer)
         self._parameters.append(placed)
         block.register_forward_pre_hook(functools.partial(self._before, index))

@@ -116,21 +116,24 @@ class Quantiser(Transform):
             raise VcoreError(f"{name} needs linear layers whose sides are multiples of 16, and this model has none")
 
     def for_text_encoder(self) -> Transform | None:
-        return _WeightsOnly(self) if self.options.text_encoder else None
+        """A text encoder has too few tokens to gain from low-bit products, and its activations have large outliers."""
+        return _WeightsOnly(self, WidenedInEncoder) if self.options.text_encoder else None
+
+    def weights_only(self) -> Transform:
+        """Implements `vcore.memory.Packs`."""
+        return _WeightsOnly(self, Widened)
 
 
 class _WeightsOnly(Transform):
-    """A text encoder has too few tokens to gain from low-bit products, and its activations have large outliers."""
-
     takes_packed = True
 
-    def __init__(self, quantiser: Quantiser) -> None:
+    def __init__(self, quantiser: Quantiser, kind: type[Widened]) -> None:
         super().__init__()
-        self._quantiser = quantiser
+        self._quantiser, self._kind = quantiser, kind
 
     def sizes(self, block: nn.Module) -> Mapping[str, int]:
         return self._quantiser.sizes(block)
 
     def apply(self, block: nn.Module, name: str) -> None:
         for place, layer in convertible(block):
-            block.set_submodule(place, self._quantiser.widened(layer, WidenedInEncoder))
+            block.set_submodule(place, self._quantiser.widened(layer, self._kind))
