@@ -17,6 +17,7 @@ _TRAINING = {
     *("preset", "conditioning", "method_options", "attention", "attention_options", "sparsity_schedule", "roles"),
     *("height", "width", "num_frames", "micro_batch_size", "caption_dropout", "optimizer", "ema"),
     *("compile", "activation_checkpointing"),
+    *("image_dropout", "joint_dropout", "quantization_aware", "quantization_options"),
 }
 
 
@@ -139,6 +140,8 @@ class Config(Options):
     sparsity_schedule: Annotated[SparsitySchedule | None, Switch] = None
     lora: Annotated[Lora | None, Switch] = None
     roles: dict[str, RoleConfig] = {}
+    quantization_aware: str | None = None
+    quantization_options: dict[str, Any] = {}
 
     height: PositiveInt | None = None
     width: PositiveInt | None = None
@@ -146,6 +149,8 @@ class Config(Options):
     batch_size: int = Field(default=1, gt=0, le=65536)
     micro_batch_size: int | None = Field(default=None, gt=0, le=65536)
     caption_dropout: float = Field(default=0.0, ge=0, le=1)
+    image_dropout: float = Field(default=0.0, ge=0, le=1)
+    joint_dropout: float = Field(default=0.0, ge=0, le=1)
     optimizer: Optimizer = Optimizer()
     ema: Annotated[EMA | None, Switch] = None
 
@@ -161,6 +166,7 @@ class Config(Options):
     checkpoints: Checkpoints = Checkpoints()
     validation: Validation | None = None
     preview_every: PositiveInt | None = None
+    check_latents: NonNegativeInt = 0
     tensorboard: bool = False
     wandb_project: str | None = None
     export_dtype: Literal["bfloat16", "float32"] | None = None
@@ -169,6 +175,10 @@ class Config(Options):
     def _consistent(self) -> Self:
         if self.ema and self.ema.start >= self.steps:
             raise ValueError(f"ema.start ({self.ema.start}) must come before the last step")
+        if round(self.caption_dropout + self.image_dropout + self.joint_dropout, 9) > 1:
+            raise ValueError("caption_dropout, image_dropout and joint_dropout must add up to 1 at most")
+        if self.quantization_options and not self.quantization_aware:
+            raise ValueError("quantization_options go with quantization_aware")
         return self
 
     @property

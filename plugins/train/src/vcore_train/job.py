@@ -16,16 +16,17 @@ from vcore.parallel.groups import ALONE, Group
 from vcore.pipeline import Pipeline
 from vcore.request import Request
 from vcore.trainable import LATENT, STATES
-from vcore.training import Role, Task, make_method
+from vcore.training import make_method
 from vcore_train import export, logs, migration, resuming
 from vcore_train.config import Config
 from vcore_train.data.dataset import Dataset
 from vcore_train.data.validation import validation_requests
+from vcore_train.dropout import check_dropout
 from vcore_train.encoders import built_parts
 from vcore_train.notices import mention_surprises
 from vcore_train.output import Output
 from vcore_train.ranks import Ranks, Sizes
-from vcore_train.roles import RoleModel
+from vcore_train.roles import role_models, task_of
 from vcore_train.undistilled import undistilled_settings
 
 log = logging.getLogger("vcore")
@@ -33,21 +34,12 @@ log = logging.getLogger("vcore")
 _SIZE = {"height", "width", "num_frames"}
 
 
-def _role_model(name: str, role: Role, config: Config) -> RoleModel:
-    try:
-        return RoleModel(name, role, config)
-    except VcoreError as error:
-        if role.exported:
-            raise
-        raise VcoreError(f"for the {name}, whose settings are under roles.{name}: {error}") from None
-
-
 def _keywords(request: Request) -> dict[str, Any]:
     return {**request.model_dump(), **{name: getattr(request, name) for name in ("lora", *request.inputs())}}
 
 
 class Job:
-    """`lead` plays the exported role. `shapes` holds the shape of each row's latents in training.
+    """`exported` are that role's DiTs, and `lead` is the first. `shapes` holds each row's latent shape in training.
 
     `base_timesteps` are the lead's, if it starts as a few-step student. If it does not end as one, `undistilled`
     holds the settings that take the place of the student's.
@@ -67,19 +59,13 @@ class Job:
         if [role.trainable for role in roles.values() if role.exported] != [True]:
             raise VcoreError(f"the method {config.method} must export exactly one role, which it trains")
         logs.check_trackers(config)
-        exported_first = sorted(
-            roles, key=lambda name: not roles[name].exported
-        )  # So that common mistakes get plain errors.
-        models = {name: _role_model(name, roles[name], config) for name in exported_first}
-        self.models = {name: models[name] for name in roles}
-        self.lead = next(role_model for role_model in self.models.values() if role_model.exported)
+        self.models = role_models(self.method, config)
+        self.exported = [role_model for role_model in self.models.values() if role_model.exported]
+        self.lead = self.exported[0]
         self.pipe, self.trainable, self.runtime = self.lead.pipe, self.lead.model, self.lead.pipe.runtime
-        if config.caption_dropout and not self.trainable.text_parts:
-            raise VcoreError("this model reads no captions, so leave out caption_dropout")
         # A student that is distilled already has lost the guidance and shift at which its teacher works.
         source = next((role_model for role_model in self.models.values() if not role_model.trainable), self.lead)
         self._causality = self.trainable.causality()
-        blocks = self._causality.blocks if self._causality else None
         self.base_timesteps = getattr(self.pipe.defaults(), "timesteps", None) or ()
         undistilled = {}
         if self.base_timesteps and "sampler" not in config.model_options:  # One that the user names is kept.
@@ -87,7 +73,7 @@ class Job:
         usual = source.pipe.defaults()
         if source is self.lead:
             usual = usual.model_copy(update=undistilled)
-        self.method.prepare(Task(usual, self.lead.timesteps, self.trainable.timesteps_by_frame, blocks))
+        self.method.prepare(task_of(self.models, usual))
         with suppress(CheckFailed):
             source.pipe.request("")  # It tells the user if the preset is a guess, which training builds on.
         self._sampling = self.trainable.exported_settings(self.method.few_steps)
@@ -95,6 +81,7 @@ class Job:
         self._attention_files = self._read_attention_files()
 
         self.dataset = Dataset(config.data, self.trainable, self.runtime)
+        check_dropout(config, self.trainable, self.dataset.columns)
         self.shapes = self._shapes()
         self._check_rows()
         self.defaults = self._defaults()
@@ -106,7 +93,7 @@ class Job:
             if role_model.pipe.checkpoint.folder != self.pipe.checkpoint.folder:
                 Dataset(config.data, role_model.model, self.runtime)  # Its encoders must be those of the data too.
         self.files = self._base_files()
-        self.export_names = [*self.files, *(Path(name) for name, _ in self._attention_files.values())]
+        self.export_names = [*self.files, *map(Path, self.description(config.steps).files)]
         folders = [role_model.pipe.checkpoint.folder for role_model in self.models.values()]
         if any(folder.resolve() == config.output.resolve() for folder in folders):
             raise VcoreError(f"{config.output} is the model's own folder. Choose another output")
@@ -187,7 +174,7 @@ class Job:
         for name in parts.keys() - self.trainable.experts().keys():
             parts[name].check(checkpoint)
         folders = {pattern.split("/")[0] for pattern in patterns if "/" in pattern}
-        return export.base_files(checkpoint, folders, self.lead.part.folder)
+        return export.base_files(checkpoint, folders, *(x.part.folder for x in self.exported))
 
     def _read_attention_files(self) -> dict[str, tuple[str, bytes]]:
         """For each of the backend's options that names a file, that file's name in the export and its contents."""
@@ -206,18 +193,19 @@ class Job:
         settings = {"version": 1, **settings, **attention, **self.undistilled, **self._sampling}
         if self.method.block_wise and self._causality:
             settings |= self._causality.exported_settings(max(shape[1] for shape in self.shapes))
-        expert = self.config.expert if len(self.trainable.experts()) > 1 else None
         base = {**self._base_settings, "version": None}
         changed = {name: value for name, value in settings.items() if value != base.get(name)}
         if "sampler" in changed:  # It may bring another preset, and so other defaults for anything.
             changed |= {name: value for name, value in settings.items() if name not in attention}
         # These are read together: a sampler with its steps, and a backend with its options.
         for group in (
-            ("sampler", "timesteps", "num_inference_steps", "guidance_scale", "guidance_scale_2", "flow_shift"),
+            {"sampler", "timesteps", "sigmas", "num_inference_steps", "switch_step"}
+            | {"guidance_scale", "guidance_scale_2", "flow_shift", "audio_flow_shift"},
             attention,
         ):
             changed |= {name: settings[name] for name in group if name in settings and changed.keys() & group}
-        return export.Description(settings, dict(self._attention_files.values()), expert, changed)
+        files = {**dict(self._attention_files.values()), **self.trainable.exported_files(settings)}
+        return export.Description(settings, files, self.lead.expert, dict(sorted(changed.items())))
 
     @functools.cached_property
     def _base_settings(self) -> dict[str, Any]:

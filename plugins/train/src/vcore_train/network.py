@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from vcore.attention import Attention, Plan, SelfAttention
 from vcore.errors import VcoreError
+from vcore.latents import VIDEO, ByStream
 from vcore.layers import fuse
 from vcore.parallel import sharding
 from vcore.parts import DiT
@@ -103,12 +104,14 @@ class DiTNetwork:
             self.backend = backend
             self._plan.cache_clear()
 
-    def _make_plan(self, shape: tuple[int, ...], text_length: int, needs_grad: bool, first_frame: int) -> Plan:
-        case = self.role.case(shape, text_length, needs_grad)
+    def _make_plan(
+        self, shape: tuple[int, ...], text_length: int, segments: tuple[int, ...], needs_grad: bool, first_frame: int
+    ) -> Plan:
+        case = self.role.case(shape, text_length, needs_grad, segments)
         geometry = dataclasses.replace(case.geometry, first_frame=first_frame)
         return self.backend.plan(dataclasses.replace(case, geometry=geometry))
 
-    def __call__(self, latents: Tensor, timesteps: Tensor, condition: Sequence[Row]) -> Tensor:
+    def __call__(self, latents: Any, timesteps: Any, condition: Sequence[Row]) -> Any:
         return self._velocity(condition, None, latents, timesteps, 0)
 
     def rollout(self, condition: Sequence[Row]) -> Rollout:
@@ -117,20 +120,20 @@ class DiTNetwork:
         return functools.partial(self._velocity, condition, causality.rollout_state())
 
     def _velocity(
-        self,
-        condition: Sequence[Row],
-        state: dict[Any, Any] | None,
-        latents: Tensor,
-        timesteps: Tensor,
-        first_frame: int,
-    ) -> Tensor:
-        if len(condition) != len(latents):
-            raise VcoreError(f"a network got {len(latents)} latents with the conditions of {len(condition)}")
+        self, condition: Sequence[Row], state: dict[Any, Any] | None, latents: Any, timesteps: Any, first_frame: int
+    ) -> Any:
+        """The latents and timesteps are the video's tensors, or are both by stream."""
+        if isinstance(latents, Tensor):
+            return self._velocity(condition, state, {VIDEO: latents}, timesteps, first_frame)[VIDEO]
+        latents = ByStream(latents).map(Tensor.float)
+        count, shape = len(latents[VIDEO]), latents[VIDEO].shape[1:]
+        if len(condition) != count:
+            raise VcoreError(f"a network got {count} latents with the conditions of {len(condition)}")
 
-        def attention(text_length: int) -> Attention:
-            plan = self._plan(latents.shape[1:], text_length, torch.is_grad_enabled(), first_frame)
+        def attention(text_length: int, segments: tuple[int, ...] = ()) -> Attention:
+            plan = self._plan(shape, text_length, segments, torch.is_grad_enabled(), first_frame)
             return Attention(self.backend, plan, state={} if state is None else state, ranks=self._job.ranks.tokens)
 
-        timesteps = timesteps.to(latents.device, torch.float32).contiguous()
+        timesteps = latents.map(lambda x, own: own.to(x.device, torch.float32).contiguous(), timesteps)
         with blocks.derived(self._outside, self._derive):
-            return self.role.model.velocity(self.dit, latents.float(), timesteps, condition, attention).float()
+            return self.role.model.velocities(self.dit, latents, timesteps, condition, attention).map(Tensor.float)

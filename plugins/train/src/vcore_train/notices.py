@@ -44,7 +44,7 @@ def _unfinished_schedule(job: "Job") -> Iterator[str]:
 
 
 def _untrained_experts(job: "Job") -> Iterator[str]:
-    if len(job.trainable.experts()) > 1 and job.config.attention not in (None, "dense"):
+    if len(job.trainable.experts()) > len(job.exported) and job.config.attention not in (None, "dense"):
         yield (
             f"this run trains only expert {job.config.expert} under {job.lead.attention}, and the export runs every "
             "expert under it. Train the other next, with the export as the model"

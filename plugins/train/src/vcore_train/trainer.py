@@ -25,6 +25,7 @@ from vcore_train.config_file import save_config
 from vcore_train.encoders import encode_prompts
 from vcore_train.export import write_export
 from vcore_train.job import Job
+from vcore_train.latent_check import check_latents
 from vcore_train.logs import logging_to
 from vcore_train.network import DiTNetwork
 from vcore_train.optimiser import Optimiser
@@ -46,7 +47,7 @@ def _peak_gib(device: torch.device) -> float:
 class Trainer:
     def __init__(self, job: Job) -> None:
         self.job, config = job, job.config
-        prompts = ["" if config.caption_dropout else None, job.method.negative_prompt]
+        prompts = ["" if config.caption_dropout or config.joint_dropout else None, job.method.negative_prompt]
         self.batches = Batches(job, *encode_prompts(job.trainable, job.runtime, prompts))
         self.networks = {name: DiTNetwork(role_model, job) for name, role_model in job.models.items()}
         self.optimisers = {
@@ -102,10 +103,10 @@ class Trainer:
         return path
 
     def export(self, path: Path, step: int, temporary: bool = False) -> None:
-        job, name = self.job, self.job.lead.name
+        job = self.job
         runtime = Runtime(job.runtime.device, choose_dtype(job.config.export_dtype or job.runtime.dtype))
-        weights, description = self.optimisers[name].result, job.description(step)
-        write_export(path, self.networks[name], weights, job.files, description, runtime, temporary)
+        first, *later = ((self.networks[x.name], self.optimisers[x.name].result) for x in job.exported)
+        write_export(path, *first, job.files, job.description(step), runtime, temporary, dict(later))
         job.world.collect(None)  # No rank reads it before it is whole.
 
 
@@ -209,6 +210,7 @@ def run(job: Job) -> Path:
                 output.begin(job.export_names)
                 if not output.config.exists():
                     save_config(config, output.config)
+            world.by_first(lambda: check_latents(job, config.check_latents if first == 1 else 0))
             with _stop_requests(world.size > 1) as stops, surviving_lost_output(stops):
                 _loop(trainer, first, stops)
                 # There may be no checkpoint, so a signal must not cut this short.
@@ -217,8 +219,8 @@ def run(job: Job) -> Path:
         except torch.OutOfMemoryError as error:
             advice = "Try micro_batch_size=1, activation_checkpointing=offload, a LoRA or smaller clips"
             raise OutOfMemory(f"out of memory in training. {advice}. {'. '.join(str(error).split('. ')[:3])}") from None
-        if not trainer.optimisers[job.lead.name].updated:
-            log.warning(f"the method never updated the {job.lead.name}, so the export is untrained. Raise steps")
+        for name in [x.name for x in job.exported if not trainer.optimisers[x.name].updated]:
+            log.warning(f"the method never updated the {name}, so the export is untrained. Raise steps")
         if stop := _agreed(job, stops):
             _end(stop, f"stopped after writing {output.export}")
         del trainer
