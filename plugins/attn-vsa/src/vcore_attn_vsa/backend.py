@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from vcore.attention import AttentionBackend, Call, Case, Plan, QKNorm
 from vcore.options import Options
+from vcore.parallel.tensor import Colwise, Features, Heads, TensorPlan
 from vcore.runtime import Runtime
 from vcore_attn_vsa.attention import TILE, Budget, attend_in_int8, attend_in_tile_order, tiles_kept
 from vcore_block_sparse import KernelChoice, Tiling, kernel_name, obstacle, tile_video
@@ -35,11 +36,16 @@ class VSAPlan(Plan):
 class Gate(nn.Module):
     """Zero when new, so that a dense model starts with the fine branch alone."""
 
-    def __init__(self, width: int, out: int, bias: bool) -> None:
+    def __init__(self, width: int, heads: int, head_dim: int, bias: bool) -> None:
         super().__init__()
-        self.to_gate_compress = nn.Linear(width, out, bias)
+        self.heads, self.first_head = heads, 0
+        self.to_gate_compress = nn.Linear(width, heads * head_dim, bias)
         for parameter in self.parameters():
             nn.init.zeros_(parameter)
+
+    def tensor_plan(self) -> TensorPlan:
+        heads = Features(self.to_gate_compress.out_features, self.heads)
+        return {"": Heads(heads), "to_gate_compress": Colwise(heads)}
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.to_gate_compress(hidden)
@@ -49,11 +55,16 @@ class VSA(AttentionBackend):
     options_type = VSAOptions
     options: VSAOptions
     reads_hidden = False
+    in_rounds = True
     without_weights = "this checkpoint was not trained for VSA: its gates are taken as zero, and quality will suffer"
 
     @classmethod
     def fast(cls, runtime: Runtime) -> Mapping[str, Any] | None:
         return fast_options(runtime)
+
+    @property
+    def in_8_bits(self) -> bool:
+        return self.options.precision == "int8"
 
     def unsupported(self, case: Case) -> str | None:
         why = int8_obstacle(case, self.options.kernel) if self.options.precision == "int8" else None
@@ -68,7 +79,7 @@ class VSA(AttentionBackend):
         return VSAPlan(case, tiling.order[: tiling.video_tokens], tiling)
 
     def layer_weights(self, heads: int, head_dim: int) -> nn.Module:
-        return Gate(self.options.gate_width or heads * head_dim, heads * head_dim, self.options.gate_bias is not False)
+        return Gate(self.options.gate_width or heads * head_dim, heads, head_dim, self.options.gate_bias is not False)
 
     def warm_up(self, heads: int, head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
         x = torch.zeros(1, 64, heads, head_dim, device=device, dtype=dtype)
@@ -83,7 +94,8 @@ class VSA(AttentionBackend):
     def norm_and_attend(self, q: Tensor, k: Tensor, v: Tensor, norm: QKNorm | None, call: Call) -> Tensor:
         gate = call.per_token
         if gate is None and call.weights is not None:  # A backend that wraps this one may not pass `per_token` on.
-            gate = call.weights(call.hidden).unflatten(-1, (-1, q.shape[-1])).narrow(2, call.head_offset, q.shape[2])
+            first = call.head_offset - cast(Gate, call.weights).first_head
+            gate = call.weights(call.hidden).unflatten(-1, (-1, q.shape[-1])).narrow(2, first, q.shape[2])
         plan = cast(VSAPlan, call.plan)
         return self._in_tiles(q, k, v, gate, plan.tiling, norm, bool(plan.case.geometry.segments))
 

@@ -78,7 +78,7 @@ def capability(device: torch.device) -> tuple[int, int]:
 class Quantiser(Transform):
     options_type = QuantiserOptions
     options: QuantiserOptions
-    takes_packed = True
+    takes_packed = shardable = True
 
     @abstractmethod
     def pack(self, weight: Packed) -> Packed:

@@ -9,11 +9,13 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from vcore.namemap import Piece
+from vcore.parallel.cuts import cut_of
 from vcore.parts import DiT, Weights
 from vcore.runtime import Runtime
 from vcore.tensorfile import NUMBERS, Packing, StoredTensor
 from vcore.transform import Change, Transform
 from vcore.weights import read_tensor
+from vcore_quant.columns import columns_of
 from vcore_quant.packed import CHUNK, Packed, Plain
 from vcore_quant.widened import Adapter, Widened, WidenedInEncoder
 
@@ -59,8 +61,9 @@ class KeepPacked(Transform):
         self._prefixes = {block: prefix for prefix, block in part.named_blocks().items()}
         self._pieces: dict[str, list[Piece]] = {}
         self._changes: dict[str, list[Change]] = {}
+        self._cuts = {name: cut_of(x) for name, x in part.module.named_parameters()}
         for piece in part.naming(stored).pieces(dict(part.module.named_parameters())):
-            self._pieces.setdefault(piece.ours, []).append(piece)
+            self._pieces.setdefault(piece.ours, []).extend(piece.within(self._cuts[piece.ours]))
         for change in changes:
             self._changes.setdefault(change.name, []).append(change)
         self.reads = {name for block in self._prefixes for _, _, name in self._linears(block) if self._can_keep(name)}
@@ -81,10 +84,10 @@ class KeepPacked(Transform):
         return bool(packings) and all(isinstance(packing, PackedRows) for packing in packings) and factored
 
     def _bytes(self, piece: Piece) -> int:
-        tensor = self._stored[piece.stored]
-        if isinstance(tensor.packing, PackedRows):
-            return piece.rows * tensor.packing.row_bytes
-        return piece.rows * math.prod(tensor.shape[1:]) * NUMBERS[tensor.dtype][1]
+        tensor, cut = self._stored[piece.stored], self._cuts[piece.ours]
+        plain = math.prod(tensor.shape[1:]) * NUMBERS[tensor.dtype][1]
+        size = piece.rows * (tensor.packing.row_bytes if isinstance(tensor.packing, PackedRows) else plain)
+        return size * sum(map(len, cut.own)) // cut.shape[1] if cut and cut.dim else size
 
     def sizes(self, block: nn.Module) -> Mapping[str, int]:
         sizes = {}
@@ -99,6 +102,8 @@ class KeepPacked(Transform):
         tensor, rows = self._stored[piece.stored], (piece.stored_row, piece.rows)
         packing = tensor.packing
         packed = packing.read(*rows) if isinstance(packing, PackedRows) else Plain(read_rows(tensor, *rows))
+        if (cut := self._cuts[piece.ours]) and cut.dim:
+            packed = columns_of(packed, cut.own)
         return packed.to(self._runtime.device)
 
     def apply(self, block: nn.Module, name: str) -> None:
