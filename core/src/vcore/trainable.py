@@ -131,8 +131,8 @@ class Trainable(Configurable, ABC):
         """The row once its picture is dropped."""
         return {name: torch.zeros_like(x) if name in self.image_columns else x for name, x in row.items()}
 
-    def encode_sound(self, sound: "Sound | None", frames: int, fps: float, encoders: Encoders) -> Row:
-        """The columns of what is heard from the start of a clip of that length. None is silence."""
+    def encode_sound(self, sound: "Sound", frames: int, fps: float, encoders: Encoders) -> Row:
+        """The columns of what is heard in a clip of that length. The sound lasts as long."""
         raise VcoreError("this model makes no sound")
 
     def encode_actions(self, file: Path, frames: Sequence[int], fps: float) -> Row:

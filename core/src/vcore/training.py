@@ -1,7 +1,7 @@
 """The training-method interface. A method names its networks and turns a batch into losses; a trainer does the rest."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self, TypeVar, runtime_checkable
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from vcore._engine.registry import make
 from vcore.attention import AttentionBackend
+from vcore.errors import VcoreError
 from vcore.latents import VIDEO, ByStream, Latents
 from vcore.latents import shift_sigma as shifted
 from vcore.options import Configurable
@@ -29,6 +30,7 @@ __all__ = [
     "Task",
     "TrainingMethod",
     "make_method",
+    "make_simulated",
     "noise_level",
     "shifted",
 ]
@@ -167,14 +169,14 @@ class StepwiseBackend(Protocol):
 class Simulated(Protocol):
     """A quantiser that a DiT can be trained for."""
 
-    def simulate(self, block: nn.Module, rows: Mapping[str, Sequence[int]]) -> Sequence[str]:
+    def simulate(self, block: nn.Module, groups: Iterable[Sequence[str]]) -> Sequence[str]:
         """Make a block's layers round as they will in use, while gradients pass. Returns those weights' names.
 
-        `rows` says how each parameter is cut up in the checkpoint's files.
+        Each group names parameters that lie in one stored tensor.
         """
 
-    def stored(self, name: str, weight: Tensor) -> Mapping[str, Tensor]:
-        """What takes the place of such a weight in a file."""
+    def stored(self, name: str, weight: Tensor, largest: Tensor) -> Mapping[str, Tensor]:
+        """What takes such a weight's place in a file. `largest` is the largest magnitude in its group."""
 
 
 @dataclass(frozen=True)
@@ -232,6 +234,13 @@ class TrainingMethod(Configurable, ABC):
 def make_method(name: str, options: Mapping[str, Any] | None = None) -> TrainingMethod:
     """The installed method of that name."""
     return make("training method", name, options)
+
+
+def make_simulated(name: str, options: Mapping[str, Any] | None = None) -> Simulated:
+    """The installed quantiser of that name."""
+    if not isinstance(made := make("transform", name, options), Simulated):
+        raise VcoreError(f"a model cannot be trained for the transform {name}")
+    return made
 
 
 def noise_level(timesteps: Tensor, like: Tensor | None = None) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from vcore.latents import VIDEO
 from vcore.trainable import LATENT, STATE_TIMESTEPS, STATES, THUMBNAILS, Row
 from vcore.training import Batch
+from vcore_train.dropout import after_dropout
 from vcore_train.seeds import generator_for
 
 if TYPE_CHECKING:
@@ -85,21 +86,6 @@ class Batches:
         with self._job.runtime.current():
             return self._job.shapes[indices[0]], [self._row(index) for index in indices]
 
-    def _after_dropout(self, row: Row, step: int, place: int) -> Row:
-        """One draw chooses among the caption alone, the picture alone, both and neither."""
-        config = self._job.config
-        text, image, both = (
-            config.caption_dropout,
-            getattr(config, "image_dropout", 0),
-            getattr(config, "joint_dropout", 0),
-        )
-        if not text + image + both:
-            return row
-        drawn = float(torch.rand((), generator=generator_for(config.seed, "dropout", step, place)))
-        if drawn < text + both:
-            row = {**row, **(self._empty or {})}
-        return self._job.trainable.without_image(row) if text <= drawn < text + both + image else row
-
     def _batch(self, step: int, shape: tuple[int, ...], stored: Sequence[Row], first: int) -> Batch:
         config, places = self._job.config, range(first, first + len(stored))
         own, trainable = self._job.method.columns, self._job.trainable
@@ -109,7 +95,8 @@ class Batches:
             latents = trainable.normalise(torch.stack([row.pop(LATENT) for row in rows]).float())
             for name, column in trainable.stream_columns.items():
                 others[name] = trainable.normalise_stream(name, torch.stack([row.pop(column) for row in rows]).float())
-        rows = [dict(self._after_dropout(row, step, place)) for row, place in zip(rows, places, strict=True)]
+        placed = zip(rows, places, strict=True)
+        rows = [dict(after_dropout(row, self._empty, trainable, config, step, place)) for row, place in placed]
         return Batch(
             step,
             latents,

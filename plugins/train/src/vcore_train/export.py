@@ -105,7 +105,7 @@ def _stored_tensors(
     network: DiTNetwork, trained: Mapping[str, Tensor], runtime: Runtime
 ) -> Iterator[tuple[str, Tensor]]:
     """Under the checkpoint's names, on the host. The ranks gather one parameter at a time."""
-    part, parameters = network.part, dict(network.dit.named_parameters())
+    part, aware, parameters = network.part, network.role.aware, dict(network.dit.named_parameters())
 
     @functools.lru_cache(maxsize=1)
     def gathered(name: str) -> Tensor:
@@ -117,10 +117,7 @@ def _stored_tensors(
 
     for name, pieces in part.names.by_stored(parameters).items():
         tensor = torch.cat([rows(piece) for piece in pieces])
-        if (aware := network.role.aware) and all(piece.ours in aware.weights for piece in pieces):
-            yield from aware.quantiser.stored(name, tensor).items()
-        else:
-            yield name, tensor
+        yield from (aware.stored(name, tensor, pieces[0].ours, gathered) if aware else {name: tensor}).items()
     stored = part.stored(network.role.pipe.checkpoint)
     buffers = part.names.by_stored(dict(network.dit.named_buffers()))
     yield from ((name, read_tensor(stored[name])) for name in stored if name in buffers or part.names.is_unused(name))

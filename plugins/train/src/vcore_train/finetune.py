@@ -1,6 +1,7 @@
 """Fine-tuning by flow matching."""
 
 import math
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Literal, Self
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vcore.errors import VcoreError
-from vcore.latents import shift_sigma
+from vcore.latents import VIDEO, shift_sigma
 from vcore.options import Options
 from vcore.training import Batch, Loss, Network, Role, Task, TrainingMethod, noise_level
 
@@ -17,12 +18,16 @@ LEVELS = 1000
 
 
 class FinetuneOptions(Options):
-    """By default `shift` is the model's flow shift. With `frames_per_block`, each block has a timestep of its own."""
+    """By default `shift` is the model's flow shift. With `frames_per_block`, each block has a timestep of its own.
+
+    `uniform_share` is the share of draws that are uniform instead of following the `density`.
+    """
 
     density: Literal["uniform", "logit_normal", "mode"] = "uniform"
     logit_mean: float | None = None
     logit_std: pydantic.PositiveFloat | None = None
     mode_scale: float | None = pydantic.Field(None, ge=-1, le=2 / (math.pi - 2))
+    uniform_share: float = pydantic.Field(0, ge=0, le=1)
     weighting: Literal["none", "sigma_sqrt", "cosmap", "diffusion_forcing"] = "none"
     shift: pydantic.PositiveFloat | None = None
     precondition_outputs: bool = False
@@ -33,6 +38,8 @@ class FinetuneOptions(Options):
         for name, density in (("logit_mean", "logit_normal"), ("logit_std", "logit_normal"), ("mode_scale", "mode")):
             if getattr(self, name) is not None and self.density != density:
                 raise ValueError(f"{name} goes with the density {density}, not {self.density}")
+        if self.uniform_share and self.density == "uniform":
+            raise ValueError("uniform_share goes with the density logit_normal or mode")
         return self
 
     def position(self, uniform: Tensor) -> Tensor:
@@ -59,32 +66,46 @@ class FinetuneOptions(Options):
 
 
 class Finetune(TrainingMethod):
+    """Each expert takes the batch in every step, at timesteps of its own. The streams' losses are added."""
+
     options_type = FinetuneOptions
     options: FinetuneOptions
+    takes_streams = takes_experts = True
 
     def prepare(self, task: Task) -> None:
         if self.options.frames_per_block and not task.timesteps_by_frame:
             raise VcoreError("frames_per_block needs a model that takes a timestep for each frame")
         levels = torch.arange(LEVELS, 0, -1, dtype=torch.float64) / LEVELS
-        sigmas, (least, most) = shift_sigma(levels, self.options.shift or task.defaults.flow_shift or 1), task.timesteps
-        own = (1000 * sigmas >= least) & ((1000 * sigmas < most) | (most == 1000))
-        if not own.any():
-            raise VcoreError(f"at this shift no noise level lies in the expert's timesteps, {least:g} to {most:g}")
-        self._table = torch.stack([1000 * sigmas, self.options.weights(sigmas)], 1)[own].float()
+        video = 1000 * shift_sigma(levels, self.options.shift or task.shifts[VIDEO])
+        columns = task.by_stream(video).map(lambda t: torch.stack([t, self.options.weights(t / 1000)], 1).float())
+        self._tables = {}
+        for name, (least, most) in task.networks_of("student").items():
+            own = (video >= least) & ((video < most) | (most == 1000))
+            if not own.any():
+                raise VcoreError(f"at this shift no noise level lies in the expert's timesteps, {least:g} to {most:g}")
+            self._tables[name] = columns.map(operator.getitem, own)
 
     def roles(self) -> Mapping[str, Role]:
         return {"student": Role(exported=True)}
 
+    def _places(self, batch: Batch, frames: int) -> Tensor:
+        """[batch] or [batch, frames], from 0 at pure noise up to 1."""
+        block, share = self.options.frames_per_block, self.options.uniform_share
+        shape = [-(-frames // block)] if block else []
+        places = self.options.position(uniform := batch.uniform(*shape))
+        places = torch.where(batch.uniform(*shape) < share, uniform, places) if share else places
+        return places.repeat_interleave(block, 1)[:, :frames] if block else places
+
     def losses(self, networks: Mapping[str, Network], batch: Batch) -> Iterator[Loss]:
-        assert batch.latents is not None
-        clean, block, frames = batch.latents, self.options.frames_per_block, batch.latents.shape[2]
-        uniform = (
-            batch.uniform(-(-frames // block)).repeat_interleave(block, 1)[:, :frames] if block else batch.uniform()
-        )
-        index = (self.options.position(uniform) * len(self._table)).long().clamp(0, len(self._table) - 1)
-        timesteps, weights = self._table[index].to(batch.device, non_blocking=True).unbind(-1)
-        noise, sigma = batch.noise(), noise_level(timesteps)
-        noisy = clean.lerp(noise, sigma)
-        velocity = networks["student"](noisy, timesteps, batch.condition)
-        loss = (weights.view_as(sigma) * (velocity - (noise - clean)).square()).mean()
-        yield Loss("student", loss, previews={"data": clean, "prediction": noisy - sigma * velocity.detach()})
+        clean = batch.streams
+        for name, tables in self._tables.items():
+            count = len(tables[VIDEO])
+            index = (self._places(batch, clean[VIDEO].shape[2]) * count).long().clamp(0, count - 1)
+            drawn = tables.map(operator.getitem, index).map(lambda x: x.to(batch.device, non_blocking=True))
+            timesteps, weights = drawn.map(lambda x: x[..., 0]), drawn.map(lambda x: x[..., 1])
+            noise, sigma = batch.noises(), timesteps.map(noise_level, clean)
+            noisy = clean.map(Tensor.lerp, noise, sigma)
+            velocity = networks[name](noisy, timesteps, batch.condition)
+            errors = weights.map(Tensor.view_as, sigma) * (velocity - (noise - clean)).map(Tensor.square)
+            prediction = noisy[VIDEO] - sigma[VIDEO] * velocity[VIDEO].detach()
+            yield Loss.summed(name, errors.map(Tensor.mean), {"data": clean[VIDEO], "prediction": prediction})

@@ -1,10 +1,12 @@
 """Pictures that show whether the stored latents still decode to their clips."""
 
 import logging
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 
 from vcore.files import atomic_write
@@ -15,7 +17,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("vcore")
 
-_FRAMES = 4
+_FRAMES, _SIDE = 3, 96
+
+
+def thumbnails(clip: NDArray[np.uint8]) -> torch.Tensor:
+    """The column `THUMBNAILS` of [frames, height, width, 3]."""
+    factor = math.ceil(max(clip.shape[1:3]) / _SIDE)
+    moments = np.linspace(0, len(clip) - 1, min(len(clip), _FRAMES)).round().astype(int)
+    return torch.from_numpy(np.stack([Image.fromarray(clip[moment]).reduce(factor) for moment in moments]))
 
 
 def _picture(job: "Job", latents: torch.Tensor, source: torch.Tensor | None) -> Image.Image:

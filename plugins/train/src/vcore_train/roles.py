@@ -66,7 +66,7 @@ class RoleModel:
         (dit, self.timesteps), self.expert = experts[number - 1], number if len(experts) > 1 else None
         self.part = cast(Weights, parts[dit])
         self.targets = choose_targets(self.part, config.lora) if config.lora and role.trainable else []
-        self.aware: Aware | None = None
+        self.aware = Aware(self.part, config) if config.quantization_aware and role.exported else None
 
     def check_files(self) -> None:
         """Fetch the DiT's files, and see that they fit."""

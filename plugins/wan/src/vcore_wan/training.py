@@ -56,6 +56,10 @@ class WanTrainable(Trainable):
     def image_parts(self) -> Sequence[str]:  # type: ignore[override]
         return self.spec.image_parts
 
+    @property
+    def image_columns(self) -> Sequence[str]:  # type: ignore[override]
+        return () if self.spec.task == "t2v" else (FIRST_FRAME, CLIP)
+
     def parts(self, runtime: Runtime) -> Mapping[str, Part]:
         return {**self.model.parts(runtime), "vae_encoder": vae_encoder(self.spec, runtime)}
 
@@ -81,6 +85,12 @@ class WanTrainable(Trainable):
         )
         return {name: x[0] for name, x in ((FIRST_FRAME, first.latents), (CLIP, first.clip)) if x is not None}
 
+    def without_image(self, row: Row) -> Row:
+        """TI2V then makes video from text. I2V's channels and CLIP's tokens are zeros."""
+        if self.spec.task == "ti2v":
+            return {name: x for name, x in row.items() if name != FIRST_FRAME}
+        return super().without_image(row)
+
     def normalise(self, latents: Tensor) -> Tensor:
         return normalise(latents, self.spec.vae)
 
@@ -105,7 +115,8 @@ class WanTrainable(Trainable):
         context = dit.context(text, torch.stack([row[CLIP] for row in rows]) if self.spec.dit.image_dim else None)
         if self.spec.task == "i2v":
             first = torch.stack([row[FIRST_FRAME][:, : latents.shape[2]] for row in rows]).float()
-            latents = with_channels(latents, first, self.spec.vae)
+            channels, latents = latents.shape[1], with_channels(latents, first, self.spec.vae)
+            latents[:, channels:] *= first.flatten(1).any(1).view(-1, 1, 1, 1, 1)  # No frame of a dropped one is given.
         if self.spec.task != "ti2v" or not any(FIRST_FRAME in row for row in rows):
             return dit(latents, timesteps, context, attention(0))
 
@@ -121,4 +132,10 @@ class WanTrainable(Trainable):
         return WanCausality(self.spec.causal) if self.spec.causal and self.spec.task == "t2v" else None
 
     def exported_settings(self, timesteps: Sequence[float] | None) -> Mapping[str, Any]:
-        return {**few_step_settings(timesteps), "guidance_scale": 1} if timesteps else {}
+        if not timesteps:
+            return {}
+        settings = {**few_step_settings(timesteps), "guidance_scale": 1}
+        if self.spec.boundary_ratio is None:
+            return settings
+        first = sum(timestep >= 1000 * self.spec.boundary_ratio for timestep in timesteps)
+        return {**settings, "switch_step": first, "boundary_ratio": None, "guidance_scale_2": None}

@@ -12,7 +12,7 @@ from vcore.trainable import LATENT, STATE_TIMESTEPS, STATES
 TEXT, MASK = "text_embedding", "text_attention_mask"
 Shape = tuple[int, ...]
 
-_RANKS = {LATENT: 4, "first_frame_latent": 4, STATES: 5, STATE_TIMESTEPS: 1}
+_RANKS = {LATENT: 4, "first_frame_latent": 4, STATES: 5, STATE_TIMESTEPS: 1, "audio_latent": 3}
 _RANKS |= dict.fromkeys((TEXT, "clip_feature", "keyboard_cond", "mouse_cond"), 2)
 _DTYPES = {
     name: getattr(torch, name)

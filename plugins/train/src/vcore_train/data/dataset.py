@@ -83,6 +83,7 @@ class Dataset:
         self._groups: list[Group] = []
         self._shapes: list[LatentShape | None] = []
         self._checked: dict[Combination, LatentShape | None] = {}
+        self._beside: dict[tuple[Shape, str], Shape] = {}
         self._rates: Counter[float] = Counter()
         if not paths:
             raise VcoreError("no training set was named")
@@ -159,6 +160,10 @@ class Dataset:
             model.request_for((1, *latent), model.request_type.model_construct(prompt="", **least))
         if problems := list(self._trainable.check_row(shapes)):
             raise CheckFailed(problems)
+        for column in self._trainable.stream_columns.values() if LATENT in shapes else ():
+            if (usual := self._beside.setdefault((shapes[LATENT], column), shapes[column])) != shapes[column]:
+                found = f"its {column} is {list(shapes[column])}, and that of other clips of its size {list(usual)}"
+                raise VcoreError(f"{found}. Prepare them at one frame rate, with sound for their whole length")
         return cast(LatentShape | None, latent)
 
     def row(self, index: int) -> Sample:

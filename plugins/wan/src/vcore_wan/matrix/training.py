@@ -25,6 +25,7 @@ KEYBOARD, MOVES = "keyboard_cond", "mouse_cond"
 class GameTrainable(Trainable):
     text_parts = ()
     image_parts = ("vae_encoder", "image_encoder")
+    image_columns = (FIRST_FRAME, CLIP)
     timesteps_by_frame = takes_actions = True
 
     @property
