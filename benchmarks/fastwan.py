@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from diffusers import WanPipeline
 from diffusers.models.transformers import transformer_wan
+from transformers import T5Tokenizer, UMT5EncoderModel
 
 import vcore
 from benchmarks import decode, dit
@@ -66,7 +67,8 @@ def peer_stack(bench: Bench, gates: dict[str, torch.Tensor]) -> Callable[[], np.
         )
         block.attn1.set_processor(Gated())
     model.compile_repeated_blocks(fullgraph=True)
-    encoder = WanPipeline(bench.pipe.part("tokenizer"), bench.pipe.part("text_encoder"), vae, None, model)
+    umt5 = UMT5EncoderModel.from_pretrained(bench.checkpoint / "text_encoder", dtype=torch.bfloat16).cuda()
+    encoder = WanPipeline(T5Tokenizer.from_pretrained(bench.checkpoint / "tokenizer"), umt5, vae, None, model)
     attend = peer_attention()
 
     def generate() -> np.ndarray:

@@ -40,7 +40,7 @@ def test_a_gated_checkpoint_needs_no_flags_and_matches_diffusers_dit_with_the_de
         return dense_vsa(q, k, v, pending.pop().view_as(q), GRID, 0.8, 0, torch.float32)
 
     monkeypatch.setattr(transformer_wan, "dispatch_attention_fn", attend)
-    text = pipe.part("text_encoder")(pipe.part("tokenizer")("a red ball", return_tensors="pt").input_ids)[0]
+    text = pipe.part("text_encoder")(torch.tensor([pipe.part("tokenizer").encode("a red ball").ids]))
     text, noise = torch.nn.functional.pad(text, (0, 0, 0, 512 - text.shape[1])), torch.randn(1, 4, 5, 10, 18)
     expected = noise - peer(noise, torch.tensor([1000]), text).sample
     assert error(pipe.denoise("a red ball", latents=noise, timesteps=[1000], **REQUEST), expected) < 1e-5

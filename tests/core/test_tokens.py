@@ -46,7 +46,8 @@ def test_each_family_reads_the_file(tiny, hunyuan, stepvideo, tmp_path):
         pipe = vcore.Pipeline(shutil.copytree(source, tmp_path / str(number)))
         expected = like_umt5(pipe.checkpoint.folder / folder).encode("a red 🦊").ids
         tokenizer = pipe.model.parts(pipe.runtime)[part].load(pipe.checkpoint, pipe.runtime)
-        assert tokenizer("a red 🦊").input_ids == expected and expected[-2] == 3
+        ids = tokenizer("a red 🦊").input_ids if number else tokenizer.encode("a red 🦊").ids
+        assert ids == expected and expected[-2] == 3
 
 
 def test_a_sentencepiece_model_keeps_its_unknown_token(tmp_path):

@@ -138,7 +138,7 @@ def test_a_checkpoints_own_code_is_never_run(checkpoint):
     edit_json(checkpoint / "tokenizer/tokenizer_config.json", auto_map={"AutoTokenizer": ["own.It", "own.It"]})
     index = json.loads((checkpoint / "model_index.json").read_text())
     edit_json(checkpoint / "model_index.json", tokenizer=["own", index["tokenizer"][1]])
-    assert vcore.load(checkpoint).part("tokenizer")("a ball").input_ids
+    assert vcore.load(checkpoint).part("tokenizer").encode("a ball").ids
 
 
 def test_a_broken_weight_format_stops_no_file_that_needs_none_of_it(install, tmp_path, caplog):

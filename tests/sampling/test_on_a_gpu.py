@@ -29,7 +29,7 @@ def waits_in_the_middle_steps(pipe, **settings):
 def test_no_guidance_or_sampler_makes_a_step_wait(model, kind):
     pipe = vcore.load(**model(kind).options | {"device": "cuda"})
     usual = model(kind).settings | guided(kind, 3) | {"negative_prompt": NEGATIVE, "sigmas": [1, 0.8, 0.5, 0.2]}
-    cases = [{"sampler": name} for name in ("euler", "lcm", "dmd", "dpm++")]
+    cases = [{"sampler": name} for name in ("euler", "lcm", "dmd", "dpm++", "unipc")]
     cases += [
         {"sampler": "euler", "guidance": name, "guidance_options": options}
         for name, options in {
@@ -40,13 +40,6 @@ def test_no_guidance_or_sampler_makes_a_step_wait(model, kind):
         }.items()
     ]
     assert [case for case in cases if waits_in_the_middle_steps(pipe, **usual, **case)] == []
-
-
-def test_unipc_waits_no_more_than_the_same_scheduler_from_a_checkpoint(model):
-    """diffusers' UniPC moves its coefficients to the device, and solves for them there."""
-    pipe = vcore.load(**model().options | {"device": "cuda"})
-    ours, theirs = (waits_in_the_middle_steps(pipe, sampler=x, **model().settings) for x in ("unipc", "scheduler"))
-    assert ours <= theirs
 
 
 @pytest.mark.parametrize(("kind", "placement"), [("t2v-experts", "resident"), ("t2v", "streamed"), ("causal", "auto")])

@@ -1,4 +1,4 @@
-"""Samplers that are diffusers' schedulers: the checkpoint's own, UniPC and DPM-Solver++."""
+"""Samplers that work as diffusers' schedulers: the checkpoint's own, UniPC and DPM-Solver++."""
 
 import inspect
 import itertools
@@ -11,12 +11,11 @@ import torch
 from vcore.checkpoint import Checkpoint
 from vcore.errors import VcoreError
 from vcore.latents import VIDEO, ByStream, Latents, Sigmas
+from vcore.sampling._unipc import MOST_NOISE, FlowUniPC, is_flow_unipc
 from vcore.sampling.sampler import Sampler, Velocity
 
 _CONFIG = "scheduler/scheduler_config.json"
 _FLOW = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
-# The multistep solvers take the logarithm of 1 - sigma.
-_MOST_NOISE = 1 - 1e-6
 
 
 def scheduler_shift(checkpoint: Checkpoint) -> float | None:
@@ -59,7 +58,10 @@ class Scheduler(Sampler):
     """The checkpoint's own scheduler, which also chooses the noise levels."""
 
     def make(self, steps: int, shift: float) -> Any:
-        return make_scheduler(self.model.checkpoint, steps, shift, self.model.scheduler_sigmas(steps))
+        checkpoint, sigmas = self.model.checkpoint, self.model.scheduler_sigmas(steps)
+        if is_flow_unipc(checkpoint.config(_CONFIG)):
+            return FlowUniPC(steps, shift, sigmas)
+        return make_scheduler(checkpoint, steps, shift, sigmas)
 
     def schedule(self, steps: int, shift: float) -> Sequence[float]:
         scheduler = self.make(steps, shift)
@@ -80,7 +82,7 @@ class Scheduler(Sampler):
             if len(scheduler.timesteps) != len(sigmas) - 1:
                 raise _has_own_levels(scheduler)
             scheduler.timesteps = 1000 * torch.tensor(sigmas[:-1], dtype=torch.float64)
-            scheduler.sigmas = torch.tensor(sigmas).clamp_max(_MOST_NOISE)
+            scheduler.sigmas = torch.tensor(sigmas).clamp_max(MOST_NOISE)
         # Otherwise the scheduler looks its first timestep up, and takes the second match if two round alike.
         if hasattr(scheduler, "set_begin_index"):
             scheduler.set_begin_index(0)
@@ -107,17 +109,16 @@ def _passes_by_step(passes: int, steps: int) -> list[list[int]]:
 
 
 class UniPC(Scheduler):
-    solver = "UniPCMultistepScheduler"
-
     def make(self, steps: int, shift: float) -> Any:
-        from diffusers import schedulers
-
-        scheduler = getattr(schedulers, self.solver)(**_FLOW, flow_shift=shift)
-        scheduler.set_timesteps(steps)
-        return scheduler
+        return FlowUniPC(steps, shift)
 
 
-class DPMSolver(UniPC):
+class DPMSolver(Scheduler):
     """DPM-Solver++ of the second order, with one velocity a step."""
 
-    solver = "DPMSolverMultistepScheduler"
+    def make(self, steps: int, shift: float) -> Any:
+        from diffusers import DPMSolverMultistepScheduler
+
+        scheduler = DPMSolverMultistepScheduler(**_FLOW, flow_shift=shift)
+        scheduler.set_timesteps(steps)
+        return scheduler

@@ -1,11 +1,13 @@
-"""The text and image encoders, which come from transformers. Its slow import waits until a part is built."""
+"""The text and image encoders. The slow import of transformers waits until a part needs it."""
 
 import html
 import logging
+from pathlib import Path
 from typing import Any
 
 import ftfy
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from vcore.checkpoint import Checkpoint
@@ -16,6 +18,7 @@ from vcore.runtime import Runtime
 from vcore.tokens import read_tokenizer, token_batch
 from vcore_wan.dit import TEXT_TOKENS
 from vcore_wan.names import ORIGINAL_UMT5, original_clip
+from vcore_wan.umt5 import UMT5, UMT5Config
 
 log = logging.getLogger("vcore")
 
@@ -42,34 +45,39 @@ def _encoder_dtype(runtime: Runtime) -> torch.dtype:
 
 
 def tokenizer() -> Part:
-    def read(folder: str) -> Any:
-        from transformers import T5Tokenizer
+    def read(folder: str) -> Tokenizer:
+        if (file := Path(folder, "tokenizer.json")).is_file():
+            found = Tokenizer.from_file(str(file))
+        else:
+            from transformers import T5Tokenizer
 
-        return read_tokenizer(T5Tokenizer, folder, "tokenizer.json or spiece.model")
+            found = read_tokenizer(T5Tokenizer, folder, "tokenizer.json or spiece.model").backend_tokenizer
+        if found.get_vocab_size() <= len(found.get_added_tokens_decoder()) + 1:
+            raise ValueError("it has no vocabulary")
+        found.no_padding()
+        found.no_truncation()
+        return found
 
     return Files("tokenizer", read)
 
 
 def text_encoder(checkpoint: Checkpoint, runtime: Runtime) -> Part:
-    from transformers import UMT5Config, UMT5EncoderModel
-
-    module = build_from(checkpoint, "text_encoder", lambda config: UMT5EncoderModel(UMT5Config.from_dict(config)))
-    # The two names are one table. Files hold it as `shared`, and some repeat it.
-    module.encoder.embed_tokens.weight = module.shared.weight
-    # ComfyUI's also hold the tokenizer.
+    module = UMT5(UMT5Config.read(checkpoint, "text_encoder/config.json"))
+    # Some files repeat `shared` as `embed_tokens`, and ComfyUI's also hold the tokenizer.
     names, blocks = NameMap(unused=["encoder.embed_tokens.weight", "spiece_model"]), list(module.encoder.block)
     dtype, others = _encoder_dtype(runtime), {"llama.cpp": _LLAMA_CPP, "original": ORIGINAL_UMT5}
     return Weights("text_encoder", module, names, dtype, other_names=others, blocks=blocks, encodes_text=True)
 
 
-def encode_text(text: str, what: str, tokenizer: Any, encoder: nn.Module, device: torch.device) -> Tensor:
+def encode_text(text: str, what: str, tokenizer: Tokenizer, encoder: nn.Module, device: torch.device) -> Tensor:
     """[1, tokens, text_dim]. Padding is masked out in the encoder, so leaving it out changes nothing."""
     text = " ".join(html.unescape(html.unescape(ftfy.fix_text(text))).split())
-    ids = tokenizer(text, verbose=False).input_ids
-    if len(ids) > TEXT_TOKENS:
-        log.warning(f"the {what} has {len(ids)} tokens and was cut to the encoder's {TEXT_TOKENS}: {text[:40]!r}...")
-        ids = tokenizer(text, max_length=TEXT_TOKENS, truncation=True).input_ids
-    return encoder(token_batch(ids, encoder, device)).last_hidden_state
+    words, marks = tokenizer.encode(text, add_special_tokens=False), tokenizer.num_special_tokens_to_add(False)
+    if (count := len(words) + marks) > TEXT_TOKENS:
+        log.warning(f"the {what} has {count} tokens and was cut to the encoder's {TEXT_TOKENS}: {text[:40]!r}...")
+        words.truncate(TEXT_TOKENS - marks)
+    ids = tokenizer.post_process(words).ids
+    return encoder(token_batch(ids, encoder, device))
 
 
 def image_processor() -> Part:
