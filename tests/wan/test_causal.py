@@ -13,10 +13,12 @@ import vcore
 import vcore_demo
 from tests.helpers import edit_json, error, picture
 from tests.wan.masked import Masked, handle
+from vcore._engine.execute import Execution
 from vcore.attention import Call
 from vcore.dense import Dense
 from vcore.replay import Replay
 from vcore.stage import Stage, insert
+from vcore_wan.causal import history
 from vcore_wan.causal.attention import CLIP_FRAMES, ROLLOUT, Causal, CausalOptions
 from vcore_wan.dit import WanDiT
 
@@ -87,8 +89,8 @@ def test_the_dit_block_by_block_equals_one_masked_forward(tiny, layout):
 @torch.no_grad()
 def sampled_without_a_cache(pipe, timesteps, shift, image, **layout):
     """Each pass is over all frames so far, with the finished ones at timestep 0."""
-    generator, text = torch.Generator().manual_seed(0), pipe.part("tokenizer")("a ball", return_tensors="pt").input_ids
-    noise, text = torch.randn(1, 4, 8, 4, 6, generator=generator), pipe.part("text_encoder")(text).last_hidden_state
+    generator, text = torch.Generator().manual_seed(0), torch.tensor([pipe.part("tokenizer").encode("a ball").ids])
+    noise, text = torch.randn(1, 4, 8, 4, 6, generator=generator), pipe.part("text_encoder")(text)
     sigmas, boundary = [shift * t / (1000 + (shift - 1) * t) for t in timesteps], pipe.model.spec.boundary_ratio or 0
     edge = min((shift * j / (1000 + (shift - 1) * j) for j in range(1, 1001)), key=lambda x: abs(x - boundary))
     done = noise[:, :, :0] if image is None else image
@@ -168,6 +170,17 @@ def test_on_a_gpu_a_longer_stream_takes_no_more_memory(tiny):
         peaks.append(torch.cuda.max_memory_allocated())
     expected = vcore.load(tiny(), device="cpu", **options).generate("a ball", **SIZE | {"num_frames": 321}).frames
     assert peaks[2] <= peaks[1] and np.abs(streamed.astype(int) - expected).max() <= 2
+
+
+@pytest.mark.parametrize(("layout", "recordings"), list(zip(LAYOUTS, (12, 6, 6, 4), strict=True)))
+def test_blocks_of_one_phase_share_a_recording(tiny, layout, recordings, monkeypatch):
+    pipe = vcore.load(tiny(), device="cpu", model_options={"sampler": "causal"}, attention_options=layout)
+    settings = SIZE | {"num_frames": 4 * 36 - 3 - 4 * ("first_block" in layout), "timesteps": [1000]}
+    expected, made = pipe.denoise("a ball", **settings), []
+    # Like a graph, the closure keeps the slots and the length of the cache that it was made with.
+    monkeypatch.setattr(history, "Replay", lambda dit, work, *buffers: made.append(1) or work)
+    monkeypatch.setattr(Execution, "can_replay", lambda *_: True)
+    assert torch.equal(pipe.denoise("a ball", **settings), expected) and len(made) == recordings
 
 
 @pytest.mark.gpu

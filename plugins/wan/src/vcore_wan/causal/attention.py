@@ -61,6 +61,13 @@ class CausalOptions(DenseOptions):
             else self.sink + (frame - self.sink) % (self.window - self.sink)
         )
 
+    def phase(self, block: range) -> range:
+        """The first block that writes the same slots of a full cache, or else the block itself."""
+        if not self.window or block.start < self.window:
+            return block
+        start = self.window + (block.start - self.window) % (self.window - self.sink)
+        return range(start, start + len(block))
+
     def cached_frames(self, frames: int) -> int:
         return min(self.window or frames, frames)
 
@@ -83,6 +90,10 @@ class Causal(AttentionBackend):
             return None if make_backend("sage").fast(runtime) is None else {"precision": "int8"}
         except VcoreError:  # It is not installed.
             return None
+
+    @property
+    def in_8_bits(self) -> bool:
+        return self._unmasked.in_8_bits
 
     def unsupported(self, case: Case) -> str | None:
         if case.geometry.text_length:

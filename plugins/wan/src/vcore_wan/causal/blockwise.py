@@ -57,7 +57,8 @@ class BlockwiseDenoiser(Denoiser):
             # Experts may displace each other, a subclass of the backend may act otherwise at each step, and a
             # guidance's own function may do what a recording cannot hold.
             replays = len(self.experts) == 1 and type(backend) is Causal and not branch.mix and run.can_replay(part)
-            self.histories[expert, branch] = History(run, part, expert, branch, context, replays)
+            options = backend.options if replays and isinstance(backend, Causal) else None
+            self.histories[expert, branch] = History(run, part, expert, branch, context, options)
         return self.histories[expert, branch]
 
     def __call__(self, x: Latents, sigmas: Sigmas, step: int, branch: Branch) -> Latents:
