@@ -140,6 +140,12 @@ def test_after_a_failure_the_pipeline_is_as_good_as_new(tiny, monkeypatch, place
     assert np.array_equal(*(p.generate("a ball", **settings).frames for p in (pipe, vcore.load(tiny(), **options))))
 
 
+def test_small_parts_give_way_if_that_spares_reading_a_large_one_again():
+    parts = {"text": Footprint(46 * GIB), "dit": Footprint(20 * GIB, is_dit=True), "vae": Footprint(5 * GIB)}
+    estimate = MemoryEstimate(parts, [["text"], ["dit"], ["vae"]], {"dit": 8 * GIB, "vae": 4 * GIB})
+    assert estimate.choose("auto", 77 * GIB, True) == Placement(frozenset({"text", "dit"}))
+
+
 def test_the_estimate_is_printed_and_a_cap_is_kept_or_refused(tiny, cli):
     run = "run", "a ball", "-m", tiny(), *SMALL_FLAGS
     free = json.loads(cli(*run, "--dry-run")[1])["memory"]

@@ -92,8 +92,13 @@ class MemoryEstimate:
         streamed = {}
         for parts in self.stages if can_stream else ():
             streamed |= {name: max(n, streamed.get(name, 0)) for name, n in self._streaming(parts, room).items()}
-        placement = Placement(self.fixed, streamed)
-        for name in sorted(self.footprints, key=lambda name: self.footprints[name].total):
+        # What does not stay is read again for each request, so the order that keeps more bytes is the quicker.
+        names = sorted(self.footprints, key=lambda name: self.footprints[name].total)
+        choices = (self._filled(Placement(self.fixed, streamed), order, room) for order in (names, names[::-1]))
+        return max(choices, key=lambda choice: sum(self.footprints[name].total for name in choice.staying))
+
+    def _filled(self, placement: Placement, names: Sequence[str], room: float) -> Placement:
+        for name in names:
             if self.peak(more := replace(placement, staying=placement.staying | {name})) <= room:
                 placement = more
         return placement
