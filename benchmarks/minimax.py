@@ -6,6 +6,7 @@ import itertools
 import json
 import shutil
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ from vcore_minimax.spec import CONTRACT, DiTConfig, VAEConfig
 SIZE = {"num_frames": 124, "height": 768, "width": 1344}
 CAPPED_SIZE, CAP = {"num_frames": 124, "height": 480, "width": 864}, 16
 PROMPT, TEXT_TOKENS, SHARE = "a red fox barks twice in the snow at dusk", 60, 10
+PRECISIONS = ("fp8", "int8")
 SIGMAS = ByStream({"video": 0.9, "audio": 0.7})
 VAE = VAEConfig(latents_mean=(0,) * 24, latents_std=(1,) * 24)
 CONFIGS: dict[str, dict[str, Any]] = {
@@ -127,12 +129,22 @@ def forwards(folder: Path) -> Iterator[Row]:
         yield Row(f"{title}, beside diffusers compiled and dense, scaled from {few} blocks", "s", ours, theirs, target)
 
 
-def decoding(folder: Path) -> Row:
-    with vcore.Pipeline(folder) as pipe:
-        decoder, vae = pipe.part("decoder"), peer(AutoencoderKLMiniMaxH3, CONFIGS["vae"])
-        latents = torch.randn(pipe.model.latent_shape(pipe.request("", **SIZE)), device=DEVICE)
-        seconds = race(lambda: list(decoder.decode(latents, {})), lambda: vae.decode(latents), rounds=1)
-    return Row("Decoding, beside diffusers", "s", *seconds, target=2.5)
+def decoding(folder: Path) -> Iterator[Row]:
+    with ExitStack() as stack:
+        options = [{"decoder_precision": precision} for precision in (None, *PRECISIONS)]
+        pipes = [stack.enter_context(vcore.Pipeline(folder, model_options=own)) for own in options]
+        latents = torch.randn(pipes[0].model.latent_shape(pipes[0].request("", **SIZE)), device=DEVICE)
+        vae, frames = peer(AutoencoderKLMiniMaxH3, CONFIGS["vae"]), {}
+
+        def decode(pipe: vcore.Pipeline) -> None:
+            frames[pipe] = list(pipe.part("decoder").decode(latents, {}))
+
+        exact, *low, theirs = race(*(partial(decode, pipe) for pipe in pipes), partial(vae.decode, latents), rounds=1)
+    yield Row("Decoding, beside diffusers", "s", exact, theirs, target=2.5)
+    for precision, seconds, pipe in zip(PRECISIONS, low, pipes[1:], strict=True):
+        yield Row(f"The same in {precision.upper()}", "s", seconds, theirs)
+        squared = torch.nn.functional.mse_loss(*(torch.cat(frames[x]).clamp(-1, 1) for x in (pipes[0], pipe)))
+        yield Row(f"The frames in {precision.upper()}, against exact", "dB", 10 * float((4 / squared).log10()))
 
 
 def whole_run(folder: Path, file: Path) -> Iterator[Row]:
@@ -164,7 +176,7 @@ def capped_run(folder: Path) -> Iterator[Row]:
 def measure(bench: Bench) -> Iterator[Row]:
     folder = save_fasth3(bench.scratch / "minimax")
     yield from forwards(folder)
-    yield decoding(folder)
+    yield from decoding(folder)
     release()
     yield from whole_run(folder, bench.scratch / "minimax.mp4")
     yield from capped_run(folder)

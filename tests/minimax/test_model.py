@@ -14,11 +14,12 @@ from tests.minimax.tiny import SIZE
 from tests.parallel import work
 from tests.parallel.ranks import on_ranks
 from vcore import VcoreError
+from vcore.layers import Gate
 from vcore.media.inputs import Clip
 from vcore.media.sound import Sound
 from vcore.testing import check_model
 from vcore_minimax import presets
-from vcore_minimax.layers import AddRMSNorm, SwiGLU
+from vcore_minimax.layers import AddRMSNorm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SILENCE, STILL = Sound(np.zeros((1, 800), np.float32), 800), np.zeros((24, 32, 32, 3), np.uint8)
@@ -92,7 +93,15 @@ def test_fused_layers():
     x, update, *tables = (torch.randn(1, rows, 24, device=DEVICE) + 1 for rows in (5, 5, 3, 3, 3))
     rows = torch.tensor([2, 0, 1, 1, 2], dtype=torch.int32, device=DEVICE)
     assert_fused_matches(AddRMSNorm(24, 1e-5), x, update, *tables, rows)
-    assert_fused_matches(SwiGLU(24, 500, True).to(DEVICE), x)
+    assert_fused_matches(Gate(), *torch.randn(2, 1, 5, 500, device=DEVICE))
+
+
+@pytest.mark.parametrize(("precision", "least"), [("int8", 45), ("fp8", 35)])
+def test_the_decoder_in_8_bits_stays_close(folder, pipe, precision, least):
+    latents = pipe.denoise("ox", **SIZE)
+    low = vcore.load(folder, device="cpu", model_options={"decoder_precision": precision})
+    exact, found = (np.stack(list(x.decode(latents))).astype(float) for x in (pipe, low))
+    assert least < 10 * np.log10(255**2 / np.mean((exact - found) ** 2)) < 100
 
 
 def test_fused_kernels_make_the_same_video(folder, pipe):

@@ -27,6 +27,7 @@ JITFunction.run = compile_only
 x, table = torch.zeros(1, 2, 1536, dtype=torch.bfloat16), torch.zeros(1, 1, 1536)
 for dtype, group in [(torch.float8_e4m3fn, 1), (torch.int8, 256)][capability < 89 :]:
     rows = kernel.quantise(x, True, dtype, group)
+    kernel.gate(x, x, False, dtype, group), kernel.gate(x, x[..., :12], True, dtype, group)
     kernel.add_norm(x.float(), x, table, table, table, torch.zeros(2, dtype=torch.int32), 1e-6, dtype, group)
 int8_kernel.product(*rows, torch.zeros(1536, 1536, dtype=torch.int8), table, x[0, 0], x.dtype)
 if capability >= 89:

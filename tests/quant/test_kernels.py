@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 
 from tests.helpers import DEVICE, error
-from vcore.layers import AddNorm, FeedForward, fuse
+from vcore.layers import AddNorm, FeedForward, Gate, fuse
 from vcore.runtime import Runtime
 from vcore_quant import fp4, fp4_kernel, fp8, int8, int8_kernel, kernel, nvfp4
-from vcore_quant.norm import QuantisingNorm, codes_of
+from vcore_quant.norm import QuantisingNorm, codes_of, quantise_norms
 from vcore_quant.scaled import E4M3, group_for, quantise, reverse_groups
 
 pytestmark = [pytest.mark.gpu] if DEVICE == "cuda" else []
@@ -68,6 +68,26 @@ def test_a_norms_result_is_computed_only_for_other_readers_than_linear_layers():
     assert not codes_of(h, torch.int8) and error(layer(h), exact(-expected)) < 0.03
     x.zero_()
     assert error(late, expected) < 0.02
+
+
+class AddRMSNorm(AddNorm):
+    centred = False
+
+
+@pytest.mark.parametrize("dtype", CODES)
+@pytest.mark.parametrize(("width", "span"), [(320, 1), (192, 12), (4096, 128)])
+@torch.no_grad()
+def test_gates_and_rms_norms_quantise_what_they_would_have_written(dtype, width, span):
+    torch.manual_seed(0)
+    group, x = 1 if dtype == E4M3 else group_for(width), torch.randn(1, 3, width, device=DEVICE) + 1
+    logits, tables = torch.randn(1, 3, width // span, device=DEVICE), torch.randn(2, 1, 1, width, device=DEVICE)
+    block = torch.nn.Sequential(Gate(sigmoid=span > 1), AddRMSNorm(width, 1e-6))
+    expected = block[0](x, logits), block[1](x, None, None, *tables)[1]
+    quantise_norms(block, dtype, lambda width: group)
+    fuse(block)
+    for found, exact in zip((block[0](x, logits), block[1](x, None, None, *tables)[1]), expected, strict=True):
+        assert_quantised(codes_of(found, dtype), exact, group)
+        assert error(found + 0, exact) < 1e-5
 
 
 def test_a_nan_does_not_vanish_into_integers():

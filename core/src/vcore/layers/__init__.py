@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-__all__ = ["AddNorm", "CrossAttention", "FeedForward", "Fusable", "HeadNorm", "PerHeadNorm", "fuse"]
+__all__ = ["AddNorm", "CrossAttention", "FeedForward", "Fusable", "Gate", "HeadNorm", "PerHeadNorm", "fuse"]
 
 
 class Fusable(nn.Module):
@@ -196,6 +196,25 @@ class CrossAttention(Fusable):
 
         x = torch.zeros(1, 2, self.heads, self.head_dim, device=device, dtype=dtype)
         _triton.cross_attention(x, x, x, 1)
+
+
+class Gate(Fusable):
+    """`x` times the SiLU of `logits`, as in SwiGLU, or with `sigmoid` times twice their sigmoid.
+
+    `x` is [..., width]. `logits` may be narrower, and each then serves a run of channels, such as a head's.
+    """
+
+    def __init__(self, sigmoid: bool = False) -> None:
+        super().__init__()
+        self.sigmoid = sigmoid
+
+    def forward(self, x: Tensor, logits: Tensor) -> Tensor:
+        if self.on_kernel:
+            from vcore.layers import _triton
+
+            return _triton.gate(x, logits, self.sigmoid)
+        factors = 2 * logits.sigmoid() if self.sigmoid else F.silu(logits)
+        return (x.unflatten(-1, (logits.shape[-1], -1)) * factors[..., None]).flatten(-2)
 
 
 class FeedForward(Fusable):

@@ -143,3 +143,19 @@ def cross_attention(q: Tensor, k: Tensor, v: Tensor, repeats: int) -> Tensor:
         enable_fp_fusion=True,
     )  # fmt: skip
     return out
+
+
+@triton.jit
+def _gate(x_ptr, logits_ptr, out_ptr, count, SIGMOID: tl.constexpr, RUN: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    logits = tl.load(logits_ptr + (at if RUN == 1 else at // RUN), at < count, 0.0).to(tl.float32)
+    x = tl.load(x_ptr + at, at < count, 0.0).to(tl.float32)
+    tl.store(out_ptr + at, x * tl.sigmoid(logits) * (2.0 if SIGMOID else logits), at < count)
+
+
+def gate(x: Tensor, logits: Tensor, sigmoid: bool) -> Tensor:
+    out, run, block = x.new_empty(x.shape), x.shape[-1] // logits.shape[-1], 2048
+    _gate[(triton.cdiv(x.numel(), block),)](
+        x.contiguous(), logits.contiguous(), out, x.numel(), sigmoid, run, block, num_warps=8, enable_fp_fusion=True
+    )
+    return out

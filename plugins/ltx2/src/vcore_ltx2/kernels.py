@@ -1,4 +1,4 @@
-"""The Triton kernels behind `RotaryNorm` and `Gated`. Each program takes one token."""
+"""The Triton kernel behind `RotaryNorm`. Each program takes one token."""
 
 import torch
 import triton
@@ -25,9 +25,8 @@ def _rotary_norm(
     a *= inverse * tl.load(weight_ptr + column, inside, 0.0).to(tl.float32)
     b *= inverse * tl.load(weight_ptr + column + HALF, inside, 0.0).to(tl.float32)
     if has_rope:
-        entry = tl.arange(0, 2 * BLOCK_HALF)[None, :]
-        rope = tl.load(rope_ptr + (token * HEADS + head) * 2 * HALF + entry, (head < HEADS) & (entry < 2 * HALF), 0.0)
-        cos, sin = tl.split(tl.reshape(rope, (BLOCK_HEADS, BLOCK_HALF, 2)))
+        angle = tl.load(rope_ptr + (token * HEADS + head) * HALF + pair, inside, 0.0)
+        cos, sin = tl.cos(angle), tl.sin(angle)
         a, b = a * cos - b * sin, b * cos + a * sin
     tl.store(out_ptr + row * (2 * HEADS * HALF) + column, a, inside)
     tl.store(out_ptr + row * (2 * HEADS * HALF) + column + HALF, b, inside)
@@ -40,32 +39,6 @@ def rotary_norm(x: Tensor, weight: Tensor, rope: Tensor | None, heads: int, eps:
     _rotary_norm[tokens, batch](
         rows, weight, x.new_empty(1, dtype=torch.float32) if rope is None else rope.contiguous(), out, rows.stride(0),
         tokens, eps, int(rope is not None), heads, half, *blocks, num_warps=_warps(2 * blocks[0] * blocks[1]),
-        enable_fp_fusion=True,
-    )  # fmt: skip
-    return out
-
-
-@triton.jit
-def _gated(
-    x_ptr,
-    logits_ptr,
-    out_ptr,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-):
-    head, channel = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
-    row, inside = tl.program_id(0).to(tl.int64) * HEADS + head, (head < HEADS) & (channel < DIM)
-    gate = 2 * tl.sigmoid(tl.load(logits_ptr + row, head < HEADS, 0.0).to(tl.float32))
-    tl.store(out_ptr + row * DIM + channel, gate * tl.load(x_ptr + row * DIM + channel, inside).to(tl.float32), inside)
-
-
-def gated(x: Tensor, logits: Tensor) -> Tensor:
-    (batch, tokens, heads, dim), out = x.shape, x.new_empty(x.shape)
-    blocks = [*map(triton.next_power_of_2, (heads, dim))]
-    _gated[(batch * tokens,)](
-        x.contiguous(), logits.contiguous(), out, heads, dim, *blocks, num_warps=_warps(blocks[0] * blocks[1] // 2),
         enable_fp_fusion=True,
     )  # fmt: skip
     return out

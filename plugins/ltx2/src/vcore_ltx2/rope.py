@@ -14,7 +14,7 @@ from vcore_ltx2.spec import DiTConfig, StreamConfig
 
 @dataclass(frozen=True)
 class Ropes:
-    """Cosines and sines, [tokens, heads, head_dim / 2, 2]. Attention `across` the streams knows of time alone."""
+    """Angles within a turn, [tokens, heads, head_dim / 2]. Attention `across` the streams knows of time alone."""
 
     own: Tensor
     across: Tensor
@@ -26,7 +26,8 @@ def _table(shares: Tensor, stream: StreamConfig, theta: float) -> Tensor:
     frequencies = (theta ** torch.linspace(0, 1, count, dtype=torch.float64) * torch.pi / 2).float()
     angles = ((2 * shares[:, None] - 1) * frequencies.to(shares.device)[:, None]).flatten(1)
     angles = F.pad(angles, (stream.width // 2 - angles.shape[1], 0)).unflatten(1, (stream.heads, -1))
-    return torch.stack([angles.cos(), angles.sin()], -1)
+    # Each head has its own, so reading cosines and sines would take longer than computing them.
+    return torch.atan2(angles.sin(), angles.cos())
 
 
 def _causal_edges(count: int, stride: int) -> Tensor:

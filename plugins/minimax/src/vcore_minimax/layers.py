@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vcore.layers import AddNorm, Fusable
+from vcore.layers import AddNorm, Gate
 
 
 class AddRMSNorm(AddNorm):
@@ -23,25 +23,16 @@ class Gain(nn.Module):
         return self.weight.float().view(1, 1, -1)
 
 
-class SwiGLU(Fusable):
+class SwiGLU(nn.Module):
     """Files hold `gate` and `value` as one layer, and disagree on which half comes first."""
 
     def __init__(self, width: int, hidden: int, bias: bool) -> None:
         super().__init__()
         self.gate, self.value = nn.Linear(width, hidden, bias), nn.Linear(width, hidden, bias)
-        self.down = nn.Linear(hidden, width, bias)
+        self.gated, self.down = Gate(), nn.Linear(hidden, width, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.on_kernel:
-            return self.down(F.silu(self.gate(x)) * self.value(x))
-        from vcore_minimax import kernel
-
-        return self.down(kernel.swiglu_(self.gate(x), self.value(x)))
-
-    def warm_up(self, device: torch.device, dtype: torch.dtype) -> None:
-        from vcore_minimax import kernel
-
-        kernel.swiglu_(*torch.zeros(2, 16, device=device, dtype=dtype))
+        return self.down(self.gated(self.value(x), self.gate(x)))
 
 
 def rotation(angles: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:

@@ -28,9 +28,13 @@ CURVE = "adaln_t_table"
 
 
 class MiniMaxOptions(VAEOptions):
-    """`task` chooses the DiT: "fl2va" takes text and key frames, and "ref2va" takes references."""
+    """`task` chooses the DiT: "fl2va" takes text and key frames, and "ref2va" takes references.
+
+    `decoder_precision` is lossy, and names a quantiser for the video decoder's blocks.
+    """
 
     task: Literal["fl2va", "ref2va"] | None = None
+    decoder_precision: Literal["int8", "fp8"] | None = None
 
 
 class MiniMaxRequest(Request):

@@ -1,4 +1,4 @@
-"""Quantises activations to FP8 or INT8 with a scale for each token: as they are, or after a GELU or a norm.
+"""Quantises activations to FP8 or INT8 with a scale for each token: as they are, or after a GELU, a gate or a norm.
 
 A program takes one row, in two parts whose lengths are powers of two. One part would leave up to half the lanes idle.
 """
@@ -59,23 +59,27 @@ def _store_row(first, last, head, tail, out_ptr, scale_ptr, LEVELS: tl.constexpr
 
 
 @triton.jit
-def _activated(ptr, inside, GELU: tl.constexpr):
-    x = tl.load(ptr, inside, 0.0).to(tl.float32)
-    if GELU:
+def _activated(x_ptr, logits_ptr, row, column, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr):
+    x = tl.load(x_ptr + row * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
+    if ACTIVATION == "gelu":
         x /= 1 + tl.exp2(x * (-2.3022082 - 0.10294324 * x * x))  # The tanh form, since 1 + tanh(u) = 2 sigmoid(2u).
+    if logits_ptr is not None:
+        at = row * (WIDTH // SPAN) + (column if SPAN == 1 else column // SPAN)
+        logits = tl.load(logits_ptr + at, column < WIDTH, 0.0).to(tl.float32)
+        x *= tl.sigmoid(logits) * (2.0 if ACTIVATION == "sigmoid" else logits)
     return x
 
 
 @triton.jit
 def _quantise(
-    x_ptr, out_ptr, scale_ptr, GELU: tl.constexpr, LEVELS: tl.constexpr,
+    x_ptr, logits_ptr, out_ptr, scale_ptr, ACTIVATION: tl.constexpr, SPAN: tl.constexpr, LEVELS: tl.constexpr,
     WIDTH: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     RUN: tl.constexpr = 8 if LEVELS else 4  # With 8, a rotated group stays within one warp.
     head, tail = _columns(0, HEAD, RUN), _columns(HEAD, TAIL, RUN)
-    first = _activated(x_ptr + row * WIDTH + head, head < WIDTH, GELU)
-    last = _activated(x_ptr + row * WIDTH + tail, tail < WIDTH, GELU)
+    first = _activated(x_ptr, logits_ptr, row, head, ACTIVATION, WIDTH, SPAN)
+    last = _activated(x_ptr, logits_ptr, row, tail, ACTIVATION, WIDTH, SPAN)
     _store_row(first, last, head, tail, out_ptr + row * WIDTH, scale_ptr + row, LEVELS, WIDTH)
 
 
@@ -93,7 +97,7 @@ def _summed(x_ptr, update_ptr, gate_ptr, at, gate_at, inside):
 @triton.jit(do_not_specialize=["tokens"])
 def _add_norm(
     x_ptr, update_ptr, gate_ptr, scale_ptr, shift_ptr, rows_ptr, sum_ptr, out_ptr, out_scale_ptr,
-    gate_batch, gate_row, scale_batch, scale_row, shift_batch, shift_row, tokens, eps,
+    gate_batch, gate_row, scale_batch, scale_row, shift_batch, shift_row, tokens, eps, CENTRED: tl.constexpr,
     LEVELS: tl.constexpr, WIDTH: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr,
 ):  # fmt: skip
     token, batch, row = tl.program_id(0), tl.program_id(1), 0
@@ -106,8 +110,9 @@ def _add_norm(
     if update_ptr is not None:
         tl.store(sum_ptr + line * WIDTH + head, first)
         tl.store(sum_ptr + line * WIDTH + tail, last, inside)
-    mean = _sum(first, last) / WIDTH
-    first, last = first - mean, tl.where(inside, last - mean, 0.0)
+    if CENTRED:
+        mean = _sum(first, last) / WIDTH
+        first, last = first - mean, tl.where(inside, last - mean, 0.0)
     factor = tl.rsqrt(_sum(first * first, last * last) / WIDTH + eps)
     scale_ptr += batch * scale_batch + row * scale_row
     shift_ptr += batch * shift_batch + row * shift_row
@@ -131,11 +136,23 @@ def _empty(x: Tensor, dtype: torch.dtype) -> Quantised:
     return x.new_empty(rows, x.shape[-1], dtype=dtype), x.new_empty(rows, 1, dtype=torch.float32)
 
 
+def _activate(x: Tensor, logits: Tensor | None, activation: str, dtype: torch.dtype, group: int) -> Quantised:
+    out, layout = _empty(x, dtype), _layout(x.shape[-1], group)
+    span = 1 if logits is None else x.shape[-1] // logits.shape[-1]
+    _quantise[(len(out[0]),)](
+        x.contiguous(), logits, *out, activation, span, *layout, num_warps=_warps(layout[2]), enable_fp_fusion=True
+    )
+    return out
+
+
 def quantise(x: Tensor, gelu: bool, dtype: torch.dtype = E4M3, group: int = 1) -> Quantised:
     """As `scaled.quantise`, but each rotated group comes out in reverse order."""
-    out, layout = _empty(x, dtype), _layout(x.shape[-1], group)
-    _quantise[(len(out[0]),)](x.contiguous(), *out, gelu, *layout, num_warps=_warps(layout[2]), enable_fp_fusion=True)
-    return out
+    return _activate(x, None, "gelu" if gelu else "none", dtype, group)
+
+
+def gate(x: Tensor, logits: Tensor, sigmoid: bool, dtype: torch.dtype, group: int) -> Quantised:
+    """As `Gate`, with the result as `quantise` gives it."""
+    return _activate(x, logits.contiguous(), "sigmoid" if sigmoid else "silu", dtype, group)
 
 
 def add_norm(
@@ -148,6 +165,7 @@ def add_norm(
     eps: float,
     dtype: torch.dtype,
     group: int,
+    centred: bool = True,
 ) -> tuple[Tensor, Quantised]:
     """As `AddNorm`, with the norm as `quantise` gives it."""
     x, update = x.contiguous(), None if update is None else update.contiguous()
@@ -155,7 +173,7 @@ def add_norm(
     tables, out, layout = (gate, scale, shift), _empty(x, dtype), _layout(width, group)
     strides = [t.stride(dim) if t is not None and t.shape[dim] > 1 else 0 for t in tables for dim in (0, 1)]
     _add_norm[tokens, batch](
-        x, update, *tables, rows, total, *out, *strides, tokens, eps, *layout,
+        x, update, *tables, rows, total, *out, *strides, tokens, eps, centred, *layout,
         num_warps=_warps(layout[2]), enable_fp_fusion=True,
     )  # fmt: skip
     return total, out

@@ -120,5 +120,5 @@ def working_memory(config: VAEConfig, request: Request, dtype: torch.dtype) -> i
     pixels = math.prod(min(side, TILE) for side in sides)
     values = min(tiles, _BATCH) * _WINDOW * pixels // config.stride**2
     values *= config.decoder_num_attention_heads * config.decoder_attention_head_dim
-    blocks = values * (3 * 4 + (5 + 2 * config.decoder_ffn_mult) * dtype.itemsize)
+    blocks = values * (3 * 4 + (5 + 3 * config.decoder_ffn_mult) * dtype.itemsize)
     return blocks + 3 * _WINDOW * _FRAMES * (tiles * pixels * dtype.itemsize + 3 * 4 * math.prod(sides))
