@@ -42,8 +42,11 @@ vcore.namemap: NameMap Piece Rule
 vcore.options: Configurable Options
 vcore.overrides: Key leaves override
 vcore.parallel: rank world_size
+vcore.parallel.cuts: Cut cut_of with_cut
 vcore.parallel.groups: ALONE Group make_groups make_mesh
 vcore.parallel.sharding: join_shards shard
+vcore.parallel.tensor: Colwise Features Heads Rowwise SpanningNorm Style TensorParallel TensorPlan decoder_plan
+    feed_forward
 vcore.parts: DiT Files Part Weights
 vcore.pipeline: LoadOptions Pipeline RequestPlan load
 vcore.plugins: API_VERSION Component NamedCheckpoint hookimpl

@@ -129,7 +129,7 @@ def test_set_beats_flags_which_beat_the_config(run, name, text):
         (["a", "--set", "steps=2", "--set", "num-inference-steps=3"], "--set gives num_inference_steps twice"),
         (["a", "--seed", 1, "--seed", -1], "seed"),
         (["a", "--set", "seed=[]"], "seed"),
-        (["a", "--tp-size", 2], "Use --num-gpus"),
+        (["a", "--tp-size", 0], "tp_size"),
         (["a", "--image", "absent.png"], "absent.png"),
         (["a", "--config", "absent.yaml"], "absent.yaml"),
         (["a", "-o", "a.avi"], "must end in"),

@@ -65,7 +65,7 @@ class Flags:
     MaxMemory = Annotated[str | None, flag(metavar="SIZE", help="The most device memory to use, such as 16GiB.")]
     NumGpus = Annotated[int | None, flag(help="Start this many ranks; with --device cpu, CPU processes.")]
     SpSize = Annotated[int | None, flag(help="How many ranks share a video's tokens; chosen if not given.")]
-    TpSize = Annotated[int | None, flag(help="Only 1: there is no tensor parallelism.")]
+    TpSize = Annotated[str | None, flag(metavar="N|auto", help="How many ranks share each layer's weights.")]
     Assignments = Annotated[list[str] | None, flag("--set", metavar="NAME=VALUE", help="Any setting of `vcore run`.")]
     Config = Annotated[list[Path] | None, flag(metavar="FILE", help="YAML, JSON, TOML, or a video to make again.")]
     Overwrite = Annotated[bool, flag("--overwrite", help="Replace existing files.")]

@@ -55,7 +55,7 @@ class Dense(AttentionBackend):
     options_type = DenseOptions
     options: DenseOptions
     reads_hidden = False
-    steady = True
+    steady = in_rounds = True
 
     def _on_hopper(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
         return self.options.kernel == "auto" and _suits_hopper(device, dtype, head_dim)

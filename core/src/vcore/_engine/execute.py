@@ -151,7 +151,7 @@ class Execution:
 
     def attention(self, geometry: Geometry, negative: bool = False) -> Attention:
         case, tokens = dataclasses.replace(self._components.case(self.request), geometry=geometry), self.ranks.tokens
-        cache = self._components.cache.start(case.steps, tokens) if self._components.cache else None
+        cache = self._components.cache.start(case.steps, self.ranks.branch) if self._components.cache else None
         return Attention(self._components.backend, self._plan_attention(case), 0, {}, cache, negative, tokens)
 
     def step(self, done: int, total: int, field: str, value: Tensor, clean: Callable[[], Tensor] | None = None) -> None:

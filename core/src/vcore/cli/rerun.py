@@ -23,7 +23,7 @@ log = logging.getLogger("vcore")
 # These describe the run, or belong to the command. A video from elsewhere must not set them.
 _NOT_SETTINGS = (
     *("vcore", "family", "device", "attention_kernel", "generated", "digest"),
-    *("output", "overwrite", "prompts", "format", "validators", "num_gpus", "sp_size", "dry_run"),
+    *("output", "overwrite", "prompts", "format", "validators", "num_gpus", "sp_size", "tp_size", "dry_run"),
     *("preview", "preview_decoder"),
 )
 

@@ -37,7 +37,7 @@ def open_models(settings: Settings, ranks: int = 1) -> dict[str, Served]:
     """Their weights are not loaded."""
     options = {name: value for name, value in settings.values.items() if name in LoadOptions.model_fields}
     defaults = {name: value for name, value in settings.values.items() if name not in options}
-    options |= {"num_gpus": ranks, **({"sp_size": None} if ranks == 1 else {})}
+    options |= {"num_gpus": ranks, **({"sp_size": None, "tp_size": None} if ranks == 1 else {})}
     if "dp_size" in options:
         raise VcoreError("a worker's GPUs make one video at a time, so leave out dp_size. Start a worker for each GPU")
     models: dict[str, Served] = {}

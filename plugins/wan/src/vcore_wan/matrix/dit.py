@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from vcore.attention import Attention, Geometry
 from vcore.embeddings import rope_table
 from vcore.layers import FeedForward, Fusable
+from vcore.parallel.tensor import Colwise, Features, Heads, Rowwise, TensorPlan, feed_forward
 from vcore_wan.causal.attention import Causal
 from vcore_wan.dit import Block, Context, ImageEmbedding, WanDiT
 from vcore_wan.matrix.spec import MOUSE, ActionConfig
@@ -79,6 +80,11 @@ class Mouse(nn.Module):
         self.qkv, self.out = nn.Linear(hidden, 3 * hidden, config.qkv_bias), nn.Linear(hidden, width, config.qkv_bias)
         self.attend = AlongTime(("mouse", layer))
 
+    def tensor_plan(self) -> TensorPlan:
+        heads = Features(self.out.in_features, self.heads)
+        attention = {"": Heads(heads), "qkv": Colwise(heads, heads, heads), "out": Rowwise(heads)}
+        return attention | feed_forward(self, "mlp.up", "mlp.down")
+
     def forward(self, x: Tensor, played: Played, attention: Attention) -> Tensor:
         moves = played.actions[..., -MOUSE:].flatten(2)[:, :, None].expand(*x.shape[:3], -1)
         qkv = self.qkv(self.norm(self.mlp(torch.cat([x, moves], -1)))).unflatten(-1, (3, self.heads, -1))
@@ -93,6 +99,10 @@ class Keyboard(nn.Module):
         self.embed = nn.Sequential(nn.Linear(self.keys, size), nn.SiLU(), nn.Linear(size, size))
         self.q, self.kv = nn.Linear(width, hidden, bias), nn.Linear(config.rows * size, 2 * hidden, bias)
         self.attend, self.out = AlongTime(("keyboard", layer)), nn.Linear(hidden, width, bias)
+
+    def tensor_plan(self) -> TensorPlan:
+        heads = Features(self.out.in_features, self.heads)
+        return {"": Heads(heads), "q": Colwise(heads), "kv": Colwise(heads, heads), "out": Rowwise(heads)}
 
     def forward(self, x: Tensor, played: Played, attention: Attention) -> Tensor:
         kv = self.kv(self.embed(played.actions[..., : self.keys]).flatten(2)[:, :, None])
