@@ -100,7 +100,7 @@ def test_fused_layers():
 def test_the_decoder_in_8_bits_stays_close(folder, pipe, precision, least):
     latents = pipe.denoise("ox", **SIZE)
     low = vcore.load(folder, device="cpu", model_options={"decoder_precision": precision})
-    exact, found = (np.stack(list(x.decode(latents))).astype(float) for x in (pipe, low))
+    exact, found = (np.concatenate(list(x.decode(latents))).astype(float) for x in (pipe, low))
     assert least < 10 * np.log10(255**2 / np.mean((exact - found) ** 2)) < 100
 
 
