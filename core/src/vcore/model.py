@@ -11,6 +11,7 @@ from vcore.checkpoint import Checkpoint
 from vcore.errors import Problem, VcoreError
 from vcore.latents import VIDEO
 from vcore.live import Live
+from vcore.media.product import Product
 from vcore.options import Configurable, Options
 from vcore.parts import Part
 from vcore.request import Request
@@ -74,6 +75,8 @@ class Model(Configurable, ABC):
     cache_signals: ClassVar[tuple[str, ...]] = ()
     """The names of the signals that the DiT passes to `Attention.through`."""
     trainable_type: ClassVar[type[Trainable] | None] = None
+    product_type: ClassVar[type[Product] | None] = None
+    """What it makes, if its frames only show that."""
     crops_image: ClassVar[bool] = False
     """Whether an image is cropped to the default size. Otherwise the size follows the image's shape."""
 

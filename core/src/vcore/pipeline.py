@@ -135,7 +135,8 @@ class Pipeline:
             return Undecoded(latents, self.checkpoint.source, settings, later, file).save(failure, stem)
 
         writes, keep = run.ranks.everyone.first, run.keep if isinstance(run, Shots) else None
-        return Stream(run.frames(), settings, run.timings, writes, run.outputs, rescue, run.send, run.endless, keep)
+        live, kind = (run.send, run.endless), self.model.product_type
+        return Stream(run.frames(), settings, run.timings, writes, run.outputs, rescue, *live, keep, kind)
 
     def denoise(self, prompt: Prompt = None, *, callback: Callback | None = None, **settings: Any) -> Tensor | Latents:
         """The latents of `generate`, without loading the decoder. With sound, they come by stream."""
@@ -188,7 +189,11 @@ class Pipeline:
             return self.stream(**settings, callback=callback)
 
         ranks = self._engine.components.ranks(False)
-        return map(start, videos) if ranks.dp_size == 1 else in_turns(videos, start, ranks.replicas, ranks.everyone)
+        for stream in (
+            map(start, videos) if ranks.dp_size == 1 else in_turns(videos, start, ranks.replicas, ranks.everyone)
+        ):
+            stream.product_type = self.model.product_type  # One that a replica sent has none.
+            yield stream
 
     def generate(self, prompt: Prompt = None, *, callback: Callback | None = None, **settings: Any) -> Video:
         """Make one video. The settings are the fields of `request_type`, under diffusers' names.
@@ -199,7 +204,8 @@ class Pipeline:
         run = self._start(self.request(prompt, **settings), callback, keeps_latents=True)
         with (stream := self._stream(run))._keeping():
             frames = _joined(stream)
-        return Video(frames, torch.cat(run.chunks_decoded, 2), stream.settings, run.timings, stream.writes, run.outputs)
+        latents = torch.cat(run.chunks_decoded, 2)
+        return Video(frames, latents, stream.settings, run.timings, stream.writes, run.outputs, stream.product_type)
 
 
 def load(model: str | os.PathLike[str] | None = None, *, callback: Callback | None = None, **options: Any) -> Pipeline:

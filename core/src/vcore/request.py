@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
 
@@ -21,24 +21,27 @@ from vcore.options import Configurable, Options
 __all__ = ["Media", "Request", "Scale", "at_step", "falling", "listed"]
 
 
-def _read(kind: str, several: bool, value: Any) -> Any:
+def _read(read: Callable[[Any], Any], several: bool, value: Any) -> Any:
     if value is None or not several:
-        return None if value is None else READERS[kind](value)
-    return tuple(map(READERS[kind], value if isinstance(value, list | tuple) else [value]))
+        return None if value is None else read(value)
+    return tuple(map(read, value if isinstance(value, list | tuple) else [value]))
 
 
-def Media(kind: Literal["image", "video", "audio", "array"], fitted: bool = False) -> Any:
+def Media(kind: str, fitted: bool = False, read: Callable[[Any], Any] | None = None) -> Any:
     """Declares an input, as in `poster: Annotated[Image | None, Media("image")] = None`.
 
     Users give a file or a value, and the request holds a Pillow image, a `Clip`, a `Sound` or a tensor. A field that
     is a tuple of those takes one or several. A `fitted` video is brought to the request's size, rate and length.
+    A kind other than "image", "video", "audio" and "array" brings its own `read`, from a file or a value to a value
+    that has a `digest()`.
     """
+    read = read or READERS[kind]
 
     def schema(source: Any, handler: pydantic.GetCoreSchemaHandler) -> Any:
         several = any(get_origin(option) is tuple for option in (source, *get_args(source)))
         file = {"type": "string", "format": "binary", "description": f"A file: {kind}"}
         described = pydantic.WithJsonSchema({"type": "array", "items": file} if several else file)
-        reader = BeforeValidator(functools.partial(_read, kind, several))
+        reader = BeforeValidator(functools.partial(_read, read, several))
         return handler.generate_schema(Annotated[source, reader, described])
 
     field: Any = Field(exclude=True, json_schema_extra={"media": kind, **({"fitted": True} if fitted else {})})

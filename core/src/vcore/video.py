@@ -1,5 +1,6 @@
 """What a pipeline returns."""
 
+import json
 import os
 import time
 from collections import deque
@@ -14,9 +15,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vcore.errors import OutOfMemory, VcoreError
-from vcore.files import cache_folder, user_path
+from vcore.files import atomic_folder, atomic_write, cache_folder, user_path
+from vcore.media.product import PRODUCT, Product
 from vcore.media.sound import Sound
-from vcore.media.write import Encoding, write_to_file, write_video
+from vcore.media.write import METADATA_VERSION, Encoding, write_to_file, write_video
 from vcore.stage import Frames
 
 __all__ = ["Stream", "Video"]
@@ -29,12 +31,28 @@ File = TypeVar("File", bound=BinaryIO)
 class _Saved:
     writes: bool
     outputs: Mapping[str, Any]
+    product_type: type[Product] | None
+
+    @property
+    def product(self) -> Product | None:
+        """What the model made, if that is not a video. A stream has it once all its frames are taken."""
+        return self.outputs.get(PRODUCT)
 
     def _contents(self, path: Path | None) -> tuple[Iterable[Frames], Mapping[str, Any]]:
         raise NotImplementedError
 
     def _keeping(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def _write_product(self, kind: type[Product], path: Path, overwrite: bool, encoding: Encoding) -> None:
+        kind.check_output(path, overwrite, encoding)
+        chunks, settings = self._contents(path)
+        with atomic_write(path, overwrite) if path.suffix else atomic_folder(path, overwrite, kind.folder_files) as new:
+            deque(chunks, maxlen=0)
+            if not self.product:
+                raise VcoreError(f"cannot write {path}: these frames came with no {kind.suffix} file. Save a video")
+            write = self.product.write if path.suffix else self.product.write_folder
+            write(new, json.dumps({"vcore": METADATA_VERSION, **settings}))
 
     @overload
     def save(self, path: Name, *, overwrite: bool = ..., format: str | None = ..., crf: int | None = ...) -> Path: ...
@@ -44,16 +62,21 @@ class _Saved:
         """Write to a path, in the format of its suffix, or to an open binary file, by default as an MP4.
 
         With `format="png"`, a path without that suffix is a folder of frames. What a format cannot hold goes beside it.
+        A model's product is written in place of the frames, unless the name or the format is one for those.
         """
         named = user_path(path) if isinstance(path, str | os.PathLike) else None
+        kind, encoding = self.product_type, Encoding(format, crf)
+        if self.writes and named and kind and kind.wanted(named, encoding):
+            self._write_product(kind, named, overwrite, encoding)
+            return named
         chunks, settings = self._contents(named)
         with self._keeping():
             if not self.writes:
                 deque(chunks, maxlen=0)  # The first rank needs this one's share of the work.
             elif named:
-                write_video(named, chunks, settings, overwrite, self.outputs, Encoding(format, crf))
+                write_video(named, chunks, settings, overwrite, self.outputs, encoding)
             else:
-                write_to_file(path, chunks, settings, self.outputs, Encoding(format, crf))
+                write_to_file(path, chunks, settings, self.outputs, encoding)
         return named or path
 
 
@@ -69,6 +92,7 @@ class Video(_Saved):
     """False on all but the first of the ranks that made it, where `save` does nothing."""
     outputs: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """What the stages made beside the frames, by name."""
+    product_type: type[Product] | None = field(default=None, repr=False)
 
     @property
     def sound(self) -> Sound | None:
@@ -106,7 +130,9 @@ class Stream(_Saved):
         send: Callable[[Mapping[str, Any]], None] | None = None,
         endless: bool = False,
         keep: Callable[[Path], None] | None = None,
+        product_type: type[Product] | None = None,
     ) -> None:
+        self.product_type = product_type
         self._send, self.endless, self._keep = send, endless, keep
         self._chunks, self.settings, self.timings, self.writes = chunks, settings, timings, writes
         self.outputs, self._rescue, self._started = outputs, rescue, False

@@ -13,6 +13,7 @@ import pydantic
 
 from vcore import parallel
 from vcore._engine.loading import COMPILING_SECONDS, seconds_saved
+from vcore._engine.options import TensorRanks
 from vcore._engine.plan import describe_output, output_names, stages_for
 from vcore._engine.replicas import replicas_for
 from vcore.cli import naming
@@ -25,7 +26,6 @@ from vcore.cli.startup import importing, wake
 from vcore.cli.terminal import say, show
 from vcore.errors import VcoreError
 from vcore.files import user_path
-from vcore.media.comment import SUFFIXES, read_settings
 from vcore.media.write import Encoding, check_output
 from vcore.options import Options
 from vcore.parallel.groups import Group
@@ -45,7 +45,7 @@ class RunOptions(Options):
     preview_decoder: str | None = None
     num_gpus: pydantic.PositiveInt | None = None
     sp_size: pydantic.PositiveInt | None = None
-    tp_size: int | None = None
+    tp_size: TensorRanks = None
     seed: list[int] | None = pydantic.Field(None, min_length=1)
 
     @pydantic.field_validator("seed", mode="before")
@@ -60,6 +60,8 @@ class RunOptions(Options):
 
     def suffix(self, pipe: Pipeline, request: Request) -> str:
         """Empty for a folder of PNGs."""
+        if (product := pipe.model.product_type) and not self.format:
+            return product.suffix
         single = _output(pipe, request)["num_frames"] == 1
         return "" if self.format == "png" and not single else f".{self.format or ('png' if single else 'mp4')}"
 
@@ -76,8 +78,10 @@ def _output(pipe: Pipeline, request: Request) -> dict[str, Any]:
 
 
 def _check_output(path: Path, pipe: Pipeline, request: Request, overwrite: bool, encoding: Encoding) -> None:
+    if (product := pipe.model.product_type) and product.wanted(path, encoding):
+        return product.check_output(path, overwrite, encoding)
     outputs = output_names(stages_for(request, pipe._engine.components))
-    check_output(path, _output(pipe, request), overwrite, outputs, encoding)
+    return check_output(path, _output(pipe, request), overwrite, outputs, encoding)
 
 
 @dataclass(frozen=True)
@@ -103,18 +107,19 @@ def _cost(pipe: Pipeline, request: Request) -> tuple[float, int]:
 def _one_job(pipe: Pipeline, settings: Mapping[str, Any], options: RunOptions) -> Job:
     request = pipe.request(**settings)
     output, suffix = options.output or "./", options.suffix(pipe, request)
-    # A folder of PNGs takes the name itself, unless a slash asks for a place inside it.
-    if naming.is_folder(output) and (suffix or output.endswith(("/", os.sep))):
+    # A folder of PNGs or of a product's files takes the name itself, unless a slash asks for a place inside it.
+    as_folder = not suffix or (pipe.model.product_type and not options.format and user_path(output).name)
+    if naming.is_folder(output) and (not as_folder or output.endswith(("/", os.sep))):
         path = naming.free_name(user_path(output), f"{naming.slug(request.prompt)}-{request.seed}", suffix)
     else:
-        path = naming.with_seed(user_path(output), request.seed if len(options.seeds) > 1 else None)
+        path = naming.with_seed(user_path(output), request.seed if len(options.seeds) > 1 else None, pipe)
     _check_output(path, pipe, request, options.overwrite, options.encoding)
     return Job("", {**settings, "seed": request.seed}, path, *_cost(pipe, request), options.overwrite)
 
 
 def _row_jobs(pipe: Pipeline, rows: list[Row], settings: Mapping[str, Any], options: RunOptions) -> list[Job]:
     folder = user_path(options.output or "outputs")
-    if folder.suffix.lower() in SUFFIXES and not naming.is_folder(options.output or ""):
+    if folder.suffix.lower() in naming.suffixes(pipe) and not naming.is_folder(options.output or ""):
         raise VcoreError(f"with --prompts, the output is a folder, not {folder}")
     seeded = [
         (Row(row.where, {**seed, **row.settings}), seed.get("seed") if len(options.seeds) > 1 else None)
@@ -168,9 +173,10 @@ def _say_split(memory: Mapping[str, Any], request: Request) -> None:
         "dp_size": "make different videos",
         "cfg_size": "take a CFG branch each" if request.guided else "repeat each other's work, as there is no guidance",
         "sp_size": "share the tokens",
+        "tp_size": "share each layer",
     }
     if found := [f"{memory[name]} {word}" for name, word in words.items() if memory.get(name, 1) > 1]:
-        shards = ", and the DiT's weights" if "shards" in memory else ""
+        shards = "; the DiT's weights are sharded" if "shards" in memory else ""
         say(f"ranks: {' x '.join(found)}{shards}")
 
 
@@ -244,16 +250,16 @@ def _run(values: Mapping[str, Any], options: RunOptions, ranks: int, world: Grou
             return [_one_job(pipe, {**settings, **seed}, options) for seed in options.seeds]
 
     jobs = world.by_first(plan)
-    waiting, sp_size = [job for job in jobs if not job.finished], options.sp_size
+    waiting, sp_size, tp_size = [job for job in jobs if not job.finished], options.sp_size, options.tp_size
     # Decided by the work alone and not by what is cached, so that a command always makes the same video.
     brief = sum(job.seconds_saved for job in jobs) < COMPILING_SECONDS
     unfused = brief and pipe.runtime.device.type == "cuda" and values.get("kernels") in (None, "auto") and not pipe.fast
     # Each replica needs the whole model, so there are none if it would not fit a card.
-    whole = ranks == 1 or sp_size or not pipe._engine.needs_shards(ranks)
-    replicas = replicas_for(len(waiting), max(ranks // (sp_size or 1), 1)) if whole else 1
-    if unfused or ranks > 1 or sp_size:
+    whole = ranks == 1 or sp_size or not pipe._engine.needs_shards(ranks, tp_size or 1)
+    replicas = replicas_for(len(waiting), max(ranks // (sp_size or 1) // (tp_size or 1), 1)) if whole else 1
+    if unfused or ranks > 1 or sp_size or tp_size:
         values = {**values, "kernels": "torch"} if unfused else values
-        pipe, _ = make_pipeline(values, _OWN, num_gpus=ranks, sp_size=sp_size, dp_size=replicas)
+        pipe, _ = make_pipeline(values, _OWN, num_gpus=ranks, sp_size=sp_size, tp_size=tp_size, dp_size=replicas)
     if pipe.checkpoint.notice:
         say(pipe.checkpoint.notice)
     if pipe.fast:
@@ -266,7 +272,7 @@ def _run(values: Mapping[str, Any], options: RunOptions, ranks: int, world: Grou
         say(f"skipping {len(jobs) - len(waiting)} of {len(jobs)} videos, which are finished")
     for job in jobs:
         if job.finished and options.as_json:
-            show(_as_json(job, read_settings(job.path), {}))
+            show(_as_json(job, naming.stored_settings(job.path, pipe), {}))
     if waiting:
         # The largest video is the one that a cap would refuse, and that should come before any work.
         with importing():
@@ -287,8 +293,9 @@ def _run(values: Mapping[str, Any], options: RunOptions, ranks: int, world: Grou
 
 def run_jobs(values: Mapping[str, Any]) -> None:
     options = RunOptions.parse(among(values, _OWN), "vcore run")
-    # As in FastVideo, --sp-size alone asks for that many ranks.
-    asked = options.num_gpus or (options.sp_size if parallel.world_size() == 1 else None)
+    # As in FastVideo, --sp-size and --tp-size alone ask for that many ranks.
+    sizes = (options.sp_size or 1) * (options.tp_size or 1)
+    asked = options.num_gpus or (sizes if parallel.world_size() == 1 else None)
     ranks = asked or parallel.world_size()
     work = functools.partial(_run, values, options, ranks)
-    on_ranks(work, None if options.dry_run else asked, values.get("device"), options.tp_size)
+    on_ranks(work, None if options.dry_run else asked, values.get("device"))

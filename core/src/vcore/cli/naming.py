@@ -61,8 +61,17 @@ def free_name(folder: Path, stem: str, ending: str) -> Path:
     return next(path for path in names if not os.path.lexists(path))
 
 
-def with_seed(path: Path, seed: int | None) -> Path:
-    suffix = path.suffix if path.suffix.lower() in SUFFIXES else ""
+def suffixes(pipe: Pipeline) -> tuple[str, ...]:
+    return (*SUFFIXES, product.suffix) if (product := pipe.model.product_type) else SUFFIXES
+
+
+def stored_settings(path: Path, pipe: Pipeline) -> dict[str, Any] | None:
+    product = pipe.model.product_type
+    return read_settings(path) or (product.read_settings(path) if product else None)
+
+
+def with_seed(path: Path, seed: int | None, pipe: Pipeline) -> Path:
+    suffix = path.suffix if path.suffix.lower() in suffixes(pipe) else ""
     return path if seed is None else path.with_name(f"{path.name.removesuffix(suffix)}-{seed}{suffix}")
 
 
@@ -70,8 +79,8 @@ def is_empty(path: Path) -> bool:
     return path.is_file() and not path.is_symlink() and not path.stat().st_size
 
 
-def _holds(path: Path, settings: Mapping[str, Any]) -> bool:
-    stored = read_settings(path) or {}
+def _holds(path: Path, settings: Mapping[str, Any], pipe: Pipeline) -> bool:
+    stored = stored_settings(path, pipe) or {}
     return all(stored.get(name) == value for name, value in settings.items())
 
 
@@ -97,14 +106,14 @@ class RowNames:
         inner = Path(str(name).replace("\\", "/"))
         if not isinstance(name, str | int) or PureWindowsPath(inner).anchor or ".." in inner.parts or not inner.name:
             raise VcoreError(f"the output is a name inside the folder of -o, not {name!r}")
-        whole = inner if inner.suffix.lower() in SUFFIXES else inner.with_name(inner.name + suffix)
-        path = with_seed(self._folder / whole, seed)
+        whole = inner if inner.suffix.lower() in suffixes(self._pipe) else inner.with_name(inner.name + suffix)
+        path = with_seed(self._folder / whole, seed, self._pipe)
         # Most desktop file systems ignore case.
         if (key := unicodedata.normalize("NFC", str(path)).casefold()) in self._given:
             raise VcoreError(f"an earlier row writes {path} too")
         self._given.add(key)
         digest = hashlib.sha256((self._digests[seeded](request) + self._quality).encode()).hexdigest()
-        return path, _holds(path, {"digest": digest}) and not self._overwrite, digest
+        return path, _holds(path, {"digest": digest}, self._pipe) and not self._overwrite, digest
 
     def name(self, number: int, request: Request, seeded: bool, suffix: str) -> tuple[Path, bool]:
         """The row's file, and whether it is finished. Another file under its name is kept, unless it is empty."""
@@ -118,7 +127,7 @@ class RowNames:
         settings = {
             name: value for name, value in self._pipe.describe(request).items() if name in own - {"height", "width"}
         }
-        if whole := [path for path in found if _holds(path, settings)]:
+        if whole := [path for path in found if _holds(path, settings, self._pipe)]:
             return whole[0], not self._overwrite
         if replaceable := [path for path in found if self._overwrite or is_empty(path)]:
             return replaceable[0], False

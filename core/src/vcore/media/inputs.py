@@ -92,6 +92,8 @@ def content_digest(value: Image.Image | Clip | Sound | torch.Tensor) -> str:
             array = frames
         case torch.Tensor():
             array, rate = value.detach().cpu().double().numpy(), 0
+        case _ if hasattr(value, "digest"):
+            return value.digest()
         case _:
             array, rate = np.asarray(value), 0
     return hashlib.sha256(repr((array.shape, rate)).encode() + array.tobytes()).hexdigest()

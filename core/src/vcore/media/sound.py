@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from vcore.errors import VcoreError
 from vcore.files import user_path
 
-__all__ = ["Sound"]
+__all__ = ["Sound", "soundtrack"]
 
 MAX_SAMPLES = 2**28
 

@@ -60,7 +60,8 @@ def _frames_in(folder: Path) -> list[str]:
 
 def _beside(path: Path, outputs: Iterable[str]) -> dict[str, Path]:
     """The file of each output that the video cannot hold."""
-    apart = [name for name in outputs if name != "sound" or path.suffix.lower()[1:] not in CODECS]
+    held = ("product", "sound") if path.suffix.lower()[1:] in CODECS else ("product",)  # The frames show a product.
+    apart = [name for name in outputs if name not in held]
     stem = path.absolute().name if _is_folder(path) else path.stem
     return {name: path.parent / (stem + (".wav" if name == "sound" else f".{name}.npy")) for name in apart}
 
