@@ -27,6 +27,7 @@ def prepare(
     i2v: Annotated[bool, flag("--i2v", help="Encode first frames, for a model that may take an image.")] = False,
     text_only: Annotated[bool, flag("--text-only", help="Encode the captions alone.")] = False,
     caption: Annotated[str | None, flag(metavar="TEXT", help="For clips that have none.")] = None,
+    trigger: Annotated[str | None, flag(metavar="WORD", help="Put this before each caption that lacks it.")] = None,
     caption_column: Annotated[str | None, flag(metavar="NAME", help="Which column holds the captions.")] = None,
     trajectories: Annotated[
         bool,

@@ -32,8 +32,8 @@ def sources_digest(inputs: Sequence[Input]) -> str:
             files = {item.file for item in items if item.file}
             contents: dict[Path | None, str | None] = dict(zip(files, pool.map(_contents, files), strict=True))
             digest.update(ascii([(item.id, item.caption, contents.get(item.file)) for item in items]).encode())
-            for actions in pool.map(_contents, [item.actions for item in items if item.actions]):
-                digest.update(ascii(actions).encode())
+            for further in pool.map(_contents, [x for item in items for x in (item.actions, *item.links) if x]):
+                digest.update(ascii(further).encode())
     return digest.hexdigest()
 
 

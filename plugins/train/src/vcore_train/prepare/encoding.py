@@ -12,8 +12,11 @@ from typing import Any, TypeVar
 import torch
 
 from vcore.errors import OutOfMemory, VcoreError
-from vcore.trainable import LATENT, Encoders, Row, Trainable
+from vcore.media.sound import Sound
+from vcore.trainable import LATENT, THUMBNAILS, Encoders, Row, Trainable
 from vcore_train.data.manifest import Manifest
+from vcore_train.data.sounds import Soundtrack
+from vcore_train.latent_check import thumbnails
 from vcore_train.prepare.clips import Pixels, Shown, read_clips
 from vcore_train.prepare.folder import Notes, ShardWriter, writing_shard
 from vcore_train.prepare.sizes import Sizes
@@ -23,7 +26,7 @@ from vcore_train.prepare.trajectories import Teacher
 _CLIPS_AHEAD = 2
 
 T = TypeVar("T")
-Decoded = tuple[Pixels, Row] | str | None
+Decoded = tuple[Pixels, Row, Sound | None] | str | None
 
 
 def ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
@@ -52,16 +55,21 @@ def ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
             stop.set()
 
 
-def _clips(item: Input, file: Path, sizes: Sizes, trainable: Trainable) -> Iterator[tuple[Pixels, Row]]:
+def _clips(item: Input, file: Path, sizes: Sizes, trainable: Trainable) -> Iterator[Decoded]:
     shown: Shown = []
-    for clip in read_clips(file, sizes, item.segment, shown if item.actions else None):
+    track = Soundtrack(file) if trainable.takes_sound else None
+    for clip in read_clips(file, sizes, item.segment, shown if item.actions or track else None):
         actions: Row = {}
+        (numbers, times), shown[:] = zip(*shown[: len(clip)] or [(0, 0.0)], strict=True), []
         if item.actions:
-            (numbers, times), shown[:] = zip(*shown[: len(clip)], strict=True), []
             actions = trainable.encode_actions(
                 item.actions, numbers, numbers[-1] / times[-1] if times[-1] else sizes.fps
             )
-        yield clip, actions
+        yield clip, actions, track.during(times[0], len(clip) / sizes.fps) if track else None
+
+
+def _reason(error: VcoreError, item: Input) -> str:
+    return str(error).replace(f" {item.file}", " it").replace(str(item.file), "it", 1)
 
 
 def _decoded(inputs: Sequence[Input], sizes: Sizes | None, trainable: Trainable) -> Generator[Decoded, None, None]:
@@ -71,7 +79,7 @@ def _decoded(inputs: Sequence[Input], sizes: Sizes | None, trainable: Trainable)
             if item.file and sizes:
                 yield from _clips(item, item.file, sizes, trainable)
         except VcoreError as error:
-            yield str(error).replace(f" {item.file}", " it").replace(str(item.file), "it", 1)
+            yield _reason(error, item)
         yield None
 
 
@@ -102,7 +110,7 @@ class Encoder:
             if isinstance(found, str):
                 writer.notes.skips.append((f"the rest of {item.id}" if number else item.id, found))
                 continue
-            clip, actions = found
+            clip, actions, sound = found
             name, number = f"{item.id}#{number + 1}" if number else item.id, number + 1
             assert self.sizes
             text = text or self.trainable.encode_text(item.caption, self.encoders)
@@ -122,11 +130,23 @@ class Encoder:
                 "duration_sec": frames / fps,
                 "fps": fps,
             }
-            row: Row = {**text, **image, **actions}
+            heard = self.trainable.encode_sound(sound, frames, fps, self.encoders) if sound else {}
+            row: Row = {**text, **image, **actions, **heard}
             if self.teacher:
                 labels["seed"] = seed = self.teacher.request.seed + place * self.sizes.clips + number - 1
                 [row] = self.teacher.rows([row], [seed], latent.shape)
-            self._add(writer, f"{frames}x{height}x{width}", labels, {LATENT: latent, **row})
+            self._add(writer, f"{frames}x{height}x{width}", labels, {LATENT: latent, THUMBNAILS: thumbnails(clip), **row})
+
+    def _add_asset(self, writer: ShardWriter, item: Input, sizes: Sizes) -> None:
+        assert item.file
+        size = sizes.lengths[0], *sizes.buckets[0]
+        try:
+            row = self.trainable.encode_asset(item.file, size, self.encoders)
+        except VcoreError as error:
+            return writer.notes.skips.append((item.id, _reason(error, item)))
+        labels = {"id": item.id, "file_name": item.name, "caption": item.caption, "media_type": "asset"}
+        text = self.trainable.encode_text(item.caption, self.encoders)
+        return self._add(writer, "x".join(map(str, size)), labels, {**row, **text})
 
     def _add_trajectories(self, writer: ShardWriter, items: Sequence[Input], first: int, teacher: Teacher) -> None:
         request, seeds = teacher.request, range(teacher.request.seed + first, teacher.request.seed + first + len(items))
@@ -140,14 +160,16 @@ class Encoder:
     ) -> dict[int, Notes]:
         """Writes any of a set's shards, given each one's inputs by its number. `tick` is called after each input."""
         notes, inputs = {}, [item for items in shards.values() for item in items]
-        decoded = ahead(_decoded(inputs, self.sizes, self.trainable))
+        decoded = ahead(_decoded([] if self.trainable.asset_suffixes else inputs, self.sizes, self.trainable))
         with closing(decoded), torch.no_grad(), self.encoders.runtime.current():
             for number, items in shards.items():
                 with writing_shard(folder, number, plan.stamp) as writer:
                     for place, item in enumerate(items):
                         first = number * plan.inputs_per_shard + place
                         try:
-                            if self.sizes or not (teacher := self.teacher):
+                            if self.sizes and self.trainable.asset_suffixes:
+                                self._add_asset(writer, item, self.sizes)
+                            elif self.sizes or not (teacher := self.teacher):
                                 self._add_input(writer, item, first, decoded)
                             elif place % teacher.batch == 0:
                                 self._add_trajectories(writer, items[place:][: teacher.batch], first, teacher)

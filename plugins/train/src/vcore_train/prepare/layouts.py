@@ -34,9 +34,9 @@ def _entries(folder: Path) -> list[Path]:
     return [folder / name for name in names if name[0] != "." and name.lower() not in _CLUTTER]
 
 
-def _named(files: Sequence[Path], names: Sequence[str]) -> list[Path]:
+def _named(files: Sequence[Path], names: Sequence[str], assets: Sequence[str] = ()) -> list[Path]:
     """Those with one of the names, unless they are the caption of a clip that happens to be called so."""
-    stems = {file.stem.lower() for file in files if is_media(file.name)}
+    stems = {file.stem.lower() for file in files if is_media(file.name, assets)}
     return [file for file in files if file.name.lower() in names and file.stem.lower() not in stems]
 
 
@@ -76,37 +76,38 @@ def _paired(path: Path) -> Iterator[Input]:
             yield Input(f"{path.name}, line {number}", problem="a caption without a file")
 
 
-def _media_under(folder: Path, above: Sequence[Path] = ()) -> Iterator[Path]:
+def _media_under(folder: Path, assets: Sequence[str], above: Sequence[Path] = ()) -> Iterator[Path]:
     above = (*above, folder.resolve())
     for entry in _entries(folder) if os.access(folder, os.R_OK | os.X_OK) else ():
         if entry.is_dir():
-            yield from () if entry.resolve() in above else _media_under(entry, above)
-        elif is_media(entry.name):
+            yield from () if entry.resolve() in above else _media_under(entry, assets, above)
+        elif is_media(entry.name, assets):
             yield entry
 
 
-def _unlisted(path: Path, listed: Sequence[Input], whole_folder: bool) -> Iterator[Input]:
+def _unlisted(path: Path, listed: Sequence[Input], whole_folder: bool, assets: Sequence[str]) -> Iterator[Input]:
     """The clips that a list leaves out: those under its folder, or only those beside the clips that it names."""
     files = set(filter(os.path.isfile, (item.file for item in listed if item.file)))
     folders = sorted({file.parent for file in files})
-    beside_listed = (entry for folder in folders for entry in _entries(folder) if is_media(entry.name))
+    beside_listed = (entry for folder in folders for entry in _entries(folder) if is_media(entry.name, assets))
     named, locator = {file.resolve() for file in files}, Locator([path.parent])
     # Images beside a list of videos are their first frames or previews.
     images_count = any(IMAGE_NAME.search(file.name) for file in files)
-    for file in filter(os.path.isfile, _media_under(path.parent) if whole_folder else beside_listed):
+    for file in filter(os.path.isfile, _media_under(path.parent, assets) if whole_folder else beside_listed):
         if (images_count or not IMAGE_NAME.search(file.name)) and file.resolve() not in named:
             yield Input(locator.label(str(file.absolute())), problem=f"not named in {path.name}")
 
 
 class _Walk:
-    def __init__(self, caption_column: str | None, text_only: bool) -> None:
+    def __init__(self, caption_column: str | None, text_only: bool, assets: Sequence[str]) -> None:
+        self.assets = assets
         self.caption_column, self.text_only, self.read_a_table = caption_column, text_only, False
 
     def file(self, path: Path, whole_folder: bool = False) -> Iterator[Input]:
         """What a file names, and then the clips that it leaves out."""
         yield from (listed := list(itertools.islice(self._listed(path), MAX_INPUTS + 1)))
-        if not self.text_only and not is_media(path.name):
-            yield from _unlisted(path, listed, whole_folder)
+        if not self.text_only and not is_media(path.name, self.assets):
+            yield from _unlisted(path, listed, whole_folder, self.assets)
 
     def _listed(self, path: Path) -> Iterator[Input]:
         name, suffix = path.name.lower(), path.suffix.lower()
@@ -115,16 +116,16 @@ class _Walk:
             return read_table(path, self.caption_column)
         if name in (*_VIDEO_LISTS, *_IMAGE_LISTS):
             return _paired(path)
-        if is_media(name):
+        if is_media(name, self.assets):
             near = [file for file in _entries(path.parent) if folded(file.name).startswith(folded(path.stem))]
-            return (item for item in sidecars(near) if composed(item.name) == composed(path.name))
+            return (item for item in sidecars(near, self.assets) if composed(item.name) == composed(path.name))
         if suffix not in (".txt", ""):
             raise VcoreError(f"{path} is not a video, an image, or a list in .txt, {', '.join(_TABLE_SUFFIXES)}")
         lines = [line.strip() for line in read_text(path).split("\n") if line.strip()]
         if name == "merge.txt" or (lines and all(map(_MERGE_LINE.fullmatch, lines))):
             self.read_a_table = True
             return _merged(path, self.caption_column)
-        if lines and all(map(is_media, lines)):
+        if lines and all(is_media(line, self.assets) for line in lines):
             return _paired(path)
         return read_table(path, None)
 
@@ -133,7 +134,8 @@ class _Walk:
         entries = _entries(path)
         files = [entry for entry in entries if not entry.is_dir()]
         # merge.txt stands beside the table that it names, and a list of videos beside one of their first frames.
-        lists = _named(files, ("merge.txt",)) or _named(files, (*_TABLES, *_VIDEO_LISTS)) or _named(files, _IMAGE_LISTS)
+        kinds = ("merge.txt",), (*_TABLES, *_VIDEO_LISTS), _IMAGE_LISTS
+        lists = next(filter(None, (_named(files, kind, self.assets) for kind in kinds)), [])
         if len(lists) > 1:
             names = listing(file.name for file in lists)
             raise VcoreError(f"{path} has several lists ({names}). Name the one to use in place of the folder")
@@ -143,7 +145,7 @@ class _Walk:
                     raise VcoreError(f"{lists[0]} needs a column named file_name. For prompts alone, name the file")
                 yield item
             return
-        yield from sidecars(files)
+        yield from sidecars(files, self.assets)
         above = (*above, path.resolve())
         for folder in entries:
             if folder.is_dir() and folder.resolve() not in above and not (folder / MANIFEST).exists():
@@ -151,14 +153,19 @@ class _Walk:
 
 
 def list_inputs(
-    source: Path, caption: str = "", caption_column: str | None = None, text_only: bool = False, captioned: bool = True
+    source: Path,
+    caption: str = "",
+    caption_column: str | None = None,
+    text_only: bool = False,
+    captioned: bool = True,
+    assets: Sequence[str] = (),
 ) -> list[Input]:
     """Every input of a folder, a list or a prompts file, the unusable ones included. No media file is opened."""
     if not os.path.exists(source):  # noqa: PTH110 (pathlib's raises for a long name)
         raise VcoreError(f"{source} does not exist")
     if not source.is_dir() and not source.is_file():
         raise VcoreError(f"{source} is neither a folder nor a regular file")
-    walk = _Walk(caption_column, text_only)
+    walk = _Walk(caption_column, text_only, assets)
     found = itertools.islice(walk.folder(source) if source.is_dir() else walk.file(source), MAX_INPUTS + 1)
     if len(inputs := [checked(item, caption, text_only, captioned) for item in found]) > MAX_INPUTS:
         raise VcoreError(f"{source} has more than {MAX_INPUTS:,} inputs, the limit for a set. Training takes several")

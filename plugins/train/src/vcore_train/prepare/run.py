@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,11 +15,12 @@ from vcore.commands import counting, say
 from vcore.errors import OutOfMemory, VcoreError
 from vcore.files import user_path
 from vcore.parallel.groups import Group
+from vcore.trainable import Trainable
 from vcore_train.data.identity import identities
 from vcore_train.data.manifest import Manifest
 from vcore_train.encoders import checked_parts, load_encoders
 from vcore_train.locks import locked
-from vcore_train.prepare import trajectories
+from vcore_train.prepare import assets, trajectories
 from vcore_train.prepare.actions import with_actions
 from vcore_train.prepare.digests import sources_digest, tokenizers_digest
 from vcore_train.prepare.encoding import Encoder
@@ -28,6 +30,7 @@ from vcore_train.prepare.replacing import put_in_place
 from vcore_train.prepare.report import report, summary
 from vcore_train.prepare.resuming import Work, find_work
 from vcore_train.prepare.sizes import Sizes
+from vcore_train.prepare.sources import Input, triggered
 
 # A kill loses at most one shard's work, so shards are small until there would be too many files.
 CLIPS_A_SHARD, PROMPTS_A_SHARD, TRAJECTORIES_A_SHARD, MAX_SHARDS = 16, 128, 4, 4096
@@ -41,6 +44,19 @@ def _pipeline(given: Mapping[str, Any]) -> Pipeline:
             raise VcoreError(f"--model-option takes NAME=VALUE, not {name!r}")
     keywords = {name: given[name] for name in ("model", "device", "dtype", "preset")}
     return Pipeline(**keywords, num_gpus=1, model_options={name.strip(): value for name, _, value in pairs})
+
+
+def _listed(source: Path, given: Mapping[str, Any], trainable: Trainable, text_only: bool) -> list[Input]:
+    trigger, captioned = (given["trigger"] or "").strip(), bool(trainable.text_parts)
+    if given["trigger"] is not None and not (trigger and captioned):
+        raise VcoreError(
+            "--trigger needs a word" if captioned else "this model reads no captions, so leave out --trigger"
+        )
+    caption = (given["caption"] or "").strip() or trigger
+    listed = list_inputs(source, caption, given["caption_column"], text_only, captioned, trainable.asset_suffixes)
+    listed = [triggered(item, trigger) for item in listed] if trigger else listed
+    listed = assets.checked(listed, given, trainable) if trainable.asset_suffixes else listed
+    return with_actions(listed) if trainable.takes_actions else [replace(item, actions=None) for item in listed]
 
 
 def _task(pipe: Pipeline, given: Mapping[str, Any], with_clips: bool, takes_actions: bool) -> str:
@@ -93,8 +109,7 @@ def run(given: Mapping[str, Any], world: Group) -> None:
     trainable, runtime = pipe.model.trainable(), pipe.runtime
     # The trajectory of a model that takes actions starts from a clip's first frame, and follows its actions.
     text_only = given["text_only"] or (given["trajectories"] and not trainable.takes_actions)
-    listed = list_inputs(source, given["caption"] or "", given["caption_column"], text_only, bool(trainable.text_parts))
-    listed = with_actions(listed) if trainable.takes_actions else [replace(item, actions=None) for item in listed]
+    listed = _listed(source, given, trainable, text_only)
     skips = [(item.id, item.problem) for item in listed if item.problem]
     if not (inputs := [item for item in listed if not item.problem]):
         raise VcoreError(f"nothing in {source} can be used{summary(skips)}" if skips else f"{source} holds no inputs")
@@ -102,7 +117,10 @@ def run(given: Mapping[str, Any], world: Group) -> None:
         raise VcoreError(f"{source} mixes clips with prompts alone. Make a set of each; training takes several")
 
     task = _task(pipe, given, inputs[0].file is not None, trainable.takes_actions)
-    sizes = Sizes.choose(pipe, given, task == "i2v") if inputs[0].file else None
+    if trainable.asset_suffixes:
+        sizes: Sizes | None = assets.size_of(pipe, given)
+    else:
+        sizes = Sizes.choose(pipe, given, task == "i2v") if inputs[0].file else None
     teacher = trajectories.Teacher(pipe, trainable, given) if given["trajectories"] else None
     parts = [*trainable.text_parts, *(trainable.video_parts if sizes or teacher else ())]
     parts += trainable.image_parts if task == "i2v" else ()

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -32,14 +32,16 @@ class Input:
     problem: str | None = None
     segment: Segment = WHOLE
     actions: Path | None = None
+    links: tuple[Path, ...] = ()
 
     @property
     def id(self) -> str:
         return self.name if self.segment == WHOLE else f"{self.name}@{self.segment}"
 
 
-def is_media(name: str) -> bool:
-    return bool(_VIDEO_NAME.search(name) or IMAGE_NAME.search(name))
+def is_media(name: str, assets: Sequence[str] = ()) -> bool:
+    """`assets` are the suffixes of the files that a model takes in place of clips."""
+    return name.lower().endswith(tuple(assets)) if assets else bool(_VIDEO_NAME.search(name) or IMAGE_NAME.search(name))
 
 
 def _sidecar(file: Path, caption: Path | None) -> Input:
@@ -49,7 +51,7 @@ def _sidecar(file: Path, caption: Path | None) -> Input:
         return Input(file.name, file=file, problem=str(error).replace(str(caption), "its caption"))
 
 
-def sidecars(files: Iterable[Path]) -> Iterator[Input]:
+def sidecars(files: Iterable[Path], assets: Sequence[str] = ()) -> Iterator[Input]:
     """A folder's files. `clip.mp4` has its caption in `clip.txt`, `clip.mp4.txt` or `clip.caption`, in any case."""
     files = list(files)
     texts = {file.name: file for file in files if file.suffix.lower() in (".txt", ".caption")}
@@ -59,14 +61,20 @@ def sidecars(files: Iterable[Path]) -> Iterator[Input]:
         names = f"{file.name}.txt", f"{file.stem}.txt", f"{file.stem}.caption"
         found = (texts.get(name) or accented.get(composed(name)) or loose.get(folded(name)) for name in names)
         caption = next(filter(None, found), None)
-        if is_media(file.name) or (caption and file.suffix.lower() not in _NOT_MEDIA):
+        if is_media(file.name, assets) or (caption and not assets and file.suffix.lower() not in _NOT_MEDIA):
             used.add(caption)
             yield _sidecar(file, caption)
-        elif file.name not in texts:
+        elif file.name not in texts and not assets:  # Assets have their buffers and textures beside them.
             yield Input(file.name, problem="not a video or an image by its name, and without a caption")
     for file in texts.values():
         if file not in used:
-            yield Input(file.name, problem="a caption without a video or an image of its name")
+            kinds = f"a {' or '.join(assets)} file" if assets else "a video or an image"
+            yield Input(file.name, problem=f"a caption without {kinds} of its name")
+
+
+def triggered(item: Input, word: str) -> Input:
+    present = re.search(rf"(?<!\w){re.escape(word)}(?!\w)", item.caption)
+    return item if present else replace(item, caption=f"{word}, {item.caption}")
 
 
 def checked(item: Input, default_caption: str, text_only: bool, needs_caption: bool = True) -> Input:

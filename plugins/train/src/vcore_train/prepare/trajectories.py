@@ -31,9 +31,9 @@ class Teacher:
 
     def __init__(self, pipe: Pipeline, trainable: Trainable, given: Mapping[str, Any]) -> None:
         self._pipe, self._trainable, usual = pipe, trainable, pipe.defaults()
-        if len(trainable.experts()) > 1 or getattr(usual, "timesteps", None):
+        if trainable.stream_columns or getattr(usual, "timesteps", None):
             raise VcoreError(
-                f"trajectories need a teacher with one DiT that is not distilled, unlike {pipe.checkpoint.name}"
+                f"trajectories need a teacher of video alone that is not distilled, unlike {pipe.checkpoint.name}"
             )
         if (given["seed"] or 0) > MAX_SEED:
             raise VcoreError(f"--seed must be at most {MAX_SEED}")
@@ -43,7 +43,7 @@ class Teacher:
         # A model that needs an image takes each clip's own.
         request = pipe.request("", **settings, image=Image.new("RGB", (1, 1)) if trainable.takes_actions else None)
         self.request = request
-        self._scale, self._shape = getattr(request, request.cfg_setting), pipe.model.latent_shape(request)
+        self._shape = pipe.model.latent_shape(request)
 
         listed = StepsOptions.parse({"timesteps": given["timesteps"] or TIMESTEPS}, "--timesteps").timesteps
         evenly = (1000 * (1 - step / request.num_inference_steps) for step in range(request.num_inference_steps))
@@ -84,7 +84,8 @@ class Teacher:
         def attention(text_length: int) -> Attention:
             return Attention(self._pipe.attention[1], self._plan(x.shape[1:], text_length), step, negative=negative)
 
-        [name], timesteps = self._trainable.experts(), x.new_full((len(x),), self._grid[step])
+        name = next(name for name, (least, _) in self._trainable.experts().items() if self._grid[step] >= least)
+        timesteps = x.new_full((len(x),), self._grid[step])
         return self._trainable.velocity(self._pipe.part(name), x, timesteps, rows, attention).float()
 
     def _states(self, x: Tensor, rows: Sequence[Row]) -> Iterator[Tensor]:
@@ -92,8 +93,8 @@ class Teacher:
             if timestep in self.timesteps:
                 yield x
             velocity = self._velocity(x, step, rows, False)
-            if self._scale > 1:
-                velocity = guide(velocity, self._velocity(x, step, [self._negative] * len(x), True), self._scale)
+            if (scale := self.request.cfg_scale(0, timestep / 1000)) > 1:
+                velocity = guide(velocity, self._velocity(x, step, [self._negative] * len(x), True), scale)
             x = x - (timestep - following) / 1000 * velocity
         yield x
 
