@@ -1,14 +1,9 @@
-"""Matrix-Game 2.0's base model, 3 steps, 352 x 640: from keys to uint8 frames on the host, as an endless stream.
-
-`python -m benchmarks.matrix FRAMES` prints the same rows for a game of another length.
-"""
+"""Matrix-Game 2.0's base model, 3 steps, 352 x 640: from keys to uint8 frames on the host, as an endless stream."""
 
 import itertools
 import json
 import shutil
 import statistics
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,7 +26,7 @@ CONFIGS = {
     "vae": full_size.WAN_VAE,
 }
 SIZE = {"height": 352, "width": 640}
-FRAMES, BLOCK, PUBLISHED = 1500, 12, 25
+FRAMES, BLOCK, PUBLISHED = 10_000, 12, 25
 # The picture's grey frames are encoded until about here.
 SETTLED = 11
 
@@ -76,17 +71,17 @@ def delay(blocks: list[Block]) -> float:
     return 1000 * statistics.median(block.first for block in blocks)
 
 
-def measure(bench: Bench, frames: int = FRAMES) -> Iterator[Row]:
+def measure(bench: Bench) -> Iterator[Row]:
     with vcore.load(folder := checkpoint(bench.scratch / "matrix")) as pipe:
         play(pipe, 3)
-        blocks = play(pipe, frames // BLOCK)
+        blocks = play(pipe, -(-FRAMES // BLOCK))
         early, late, settled = blocks[6:11], blocks[-5:], blocks[SETTLED:]
         yield Row("Frames a second, beside the publisher's", "", exact := rate(settled), PUBLISHED, 3, None, True)
         yield Row("From a block's keys to its first frame", "ms", delay(settled), limit=150)
         yield Row("The slowest of those", "ms", 1000 * max(block.first for block in settled))
         yield Row("From the picture to the first frame", "ms", 1000 * blocks[0].first)
         yield Row(
-            f"Frames a second at frame {frames:,}, beside frame 100", "", rate(late), rate(early), 0.95, None, True
+            f"Frames a second at frame {FRAMES:,}, beside frame 100", "", rate(late), rate(early), 0.95, None, True
         )
         yield Row("GPU memory reserved then, beside frame 100", "GiB", late[-1].device, early[2].device, 0.99)
         yield Row("Host memory then, beside frame 100", "GiB", late[-1].host, early[2].host, 0.97)
@@ -95,9 +90,3 @@ def measure(bench: Bench, frames: int = FRAMES) -> Iterator[Row]:
         settled = play(pipe, SETTLED + 15)[SETTLED:]
         yield Row("Frames a second with --fast, beside exact", "", rate(settled), exact, higher_is_better=True)
         yield Row("From keys to frame with --fast", "ms", delay(settled))
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        for row in measure(Bench(Path(scratch), None), int(sys.argv[1])):
-            print(" | ".join(row.cells()), flush=True)
