@@ -115,7 +115,7 @@ def test_a_distilled_student_goes_on_at_its_teachers_guidance(tiny, tmp_path, ca
     roles = {"student": {"model": str(export), "attention": "vsa"}}
     options |= {"roles": roles, "attention_options": {"sparsity": 0.3}, "output": tmp_path / "again"}
     job = runs.trainer_of(tiny(), tmp_path, **options).job
-    assert (job.method._guidance, job.method._shift, job.method.few_steps) == (5, 3, [1000, 500])
+    assert (job.method._guidance["teacher"], job.method._shift, job.method.few_steps) == (5, 3, [1000, 500])
     assert job.lead.backend.options.sparsity == 0.3
 
 
@@ -135,4 +135,4 @@ def test_sampling_repeats_the_rollout(tiny, tmp_path, monkeypatch):
     shape = 1, frames, channels, height, width
     monkeypatch.setattr(type(batch), "noise", lambda _: torch.randn(shape, generator=generator).transpose(1, 2))
     monkeypatch.setattr(torch, "randint", lambda *_, **__: 2)
-    assert error(trainer.job.method.sample(trainer.networks["student"], batch), expected) < 1e-5
+    assert error(trainer.job.method.sample(trainer.networks, batch)[1]["video"], expected) < 1e-5

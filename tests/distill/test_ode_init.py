@@ -70,7 +70,6 @@ def test_flags_that_would_have_no_effect_are_refused(tiny, prepare):
     assert "leave out --fps" in prepare(*FLAGS, "--fps", 8)[2]
     assert "must fall" in prepare(*FLAGS, "--timesteps", "500,750")[2]
     assert "not distilled" in prepare(*FLAGS, "--model-option", "sampler=dmd")[2]
-    assert "one DiT" in prepare(*FLAGS, model=tiny("t2v-experts"))[2]
 
 
 def test_the_loss_is_that_of_one_masked_pass_over_fastvideos_trajectories_at_their_true_timesteps(tiny, tmp_path):

@@ -33,7 +33,7 @@ def test_a_rollout_and_its_gradients_equal_masked_passes_over_the_clip_so_far(ti
     changes = {"method_options": STEPS | options, "activation_checkpointing": checkpointing, "batch_size": 2}
     trainer = runs.trainer_of(tiny(), tmp_path, **COMMON, **changes)
     student, batch, direction = trainer.networks["student"], runs.first_batch(trainer, 7), torch.randn(2, 4, 7, 4, 6)
-    sample = trainer.job.method.sample(student, batch)
+    sample = trainer.job.method.sample(trainer.networks, batch)[1]["video"]
     ours = weight_gradients(student, (sample * direction).sum())
 
     exits = torch.randint(3, (4,), generator=generator_for(0, "step", 7)).tolist()
@@ -70,7 +70,8 @@ def test_the_export_samples_as_the_rollout_does(tiny, tmp_path, monkeypatch):
     for block in (block for start in range(0, 7, 2) for block in noises[1:, :, :, start : start + 2]):
         block.copy_(torch.randn(block.transpose(1, 2).shape, generator=generator).transpose(1, 2))
     monkeypatch.setattr(type(batch), "noise", lambda _, drawn=iter(noises): next(drawn))  # noqa: B008
-    assert error(trainer.job.method.sample(trainer.networks["student"], batch), pipe.denoise("a ball", seed=4)) < 1e-5
+    sample = trainer.job.method.sample(trainer.networks, batch)[1]["video"]
+    assert error(sample, pipe.denoise("a ball", seed=4)) < 1e-5
 
 
 def test_it_resumes_exactly_and_exports_the_moving_average(tiny, tmp_path):
@@ -91,7 +92,7 @@ def test_it_resumes_exactly_and_exports_the_moving_average(tiny, tmp_path):
         ("t2v", {"attention": "vsa"}, "has the attention causal"),
         ("t2v", {"roles": {"student": {"attention": "dense"}}, "attention_options": {}}, "a causal student needs"),
         ("ti2v", {}, "text-to-video"),
-        ("t2v-experts", {"expert": 1}, "several experts"),
+        ("t2v-experts", {"expert": 1}, "leave out `expert`"),
     ],
 )
 def test_what_cannot_work_is_refused(tiny, tmp_path, variant, changes, message):

@@ -60,8 +60,8 @@ def drawn(options, count=4000, frames=1, **task):
     method.prepare(Task(None, **task))
 
     def network(noisy, timesteps, condition):
-        seen.append(timesteps)
-        return noisy / (timesteps.view(count, 1, -1, 1, 1) / 1000) + 1
+        seen.append(timesteps["video"])
+        return noisy / (seen[-1].view(count, 1, -1, 1, 1) / 1000) + 1
 
     generators = (torch.Generator().manual_seed(0),) * count
     [loss] = method.losses({"student": network}, Batch(1, torch.zeros(count, 1, frames, 1, 1), None, generators))
@@ -103,7 +103,7 @@ def test_an_expert_trains_on_its_own_timesteps_and_replaces_only_itself(tiny, tm
     timesteps = drawn({}, 500, timesteps=(0, 875))[0]
     assert 850 < timesteps.max() < 875 <= drawn({}, 500, timesteps=(875, 1000))[0].min()
     with pytest.raises(vcore.VcoreError, match="which of the model's 2 DiTs"):
-        runs.train(base := tiny("t2v-experts"), tmp_path)
+        runs.train(base := tiny("t2v-experts"), tmp_path, expert=3)
     export = runs.train(base, tmp_path, expert=2, steps=1)
     assert runs.same(runs.weights(export), runs.weights(base))
     assert not runs.same(runs.weights(export, "transformer_2"), runs.weights(base, "transformer_2"))

@@ -1,5 +1,6 @@
 """Self-Forcing (arXiv 2506.08009): distribution matching on clips that a causal student makes as it will in use."""
 
+import math
 from collections.abc import Mapping
 from typing import Literal, cast
 
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from vcore.errors import VcoreError
 from vcore.few_steps import Timesteps
+from vcore.latents import VIDEO, ByStream, Latents
 from vcore.training import Batch, CausalNetwork, Network, Role, Task
 from vcore_distill.matching import Matching, MatchingOptions
-from vcore_distill.student import CAUSAL_TIMESTEPS, blocks_of, predict_clean
+from vcore_distill.student import CAUSAL_TIMESTEPS, blocks_of
 
 
 class SelfForcingOptions(MatchingOptions):
@@ -34,6 +36,8 @@ class SelfForcing(Matching):
     def prepare(self, task: Task) -> None:
         super().prepare(task)
         self._blocks = blocks_of(task)
+        if len(task.networks_of("student")) > 1 and self.options.exit_step != "clip":
+            raise VcoreError("exit_step must be clip for several experts, so that each has updates of its own")
 
     def check(self, shape: tuple[int, ...], columns: Mapping[str, Tensor]) -> None:
         if self.options.start_gradient_frame > (last := self._blocks(shape[1])[-1].start):
@@ -50,23 +54,35 @@ class SelfForcing(Matching):
         drawn = torch.randint(steps, (count if rule == "block" else 1,), generator=shared).expand(count)
         return [steps - 1] * count if rule == "last" else drawn.tolist()
 
-    def sample(self, student: Network, batch: Batch) -> Tensor:
-        """Gradients cross neither steps nor blocks."""
-        blocks, rollout = self._blocks(batch.shape[1]), cast(CausalNetwork, student).rollout(batch.condition)
-        exits, learning, done = self._exits(len(blocks), batch.shared), torch.is_grad_enabled(), []
-        noises = [batch.noise() for _ in range(max(exits) + 1)]
+    def _next_input(self, noisy: Latents, clean: Latents, noise: Latents, step: int) -> Latents:
+        """As the causal sampler has it. An expert before the last aims at the next one's first level, and not at 0."""
+        now, after = self._steps[step : step + 2]
+        later = next((own for own in self._steps[step:] if own.network != now.network), None)
+        if not later:
+            return clean.map(Tensor.lerp, noise, after.sigmas)
+        aimed, kept = clean.map(Tensor.lerp, noisy, later.sigmas / now.sigmas), (1 - after.sigmas) / (1 - later.sigmas)
+        spread = kept.map(
+            lambda kept, to, aim: math.sqrt(max(to**2 - (kept * aim) ** 2, 0)), after.sigmas, later.sigmas
+        )
+        return kept * aimed + spread * noise
+
+    def sample(self, networks: Mapping[str, Network], batch: Batch) -> tuple[str, Latents]:
+        """Gradients cross neither steps nor blocks. Each expert remembers the finished blocks by itself."""
+        blocks, learning, done = self._blocks(batch.shape[1]), torch.is_grad_enabled(), list[Tensor]()
+        exits = self._exits(len(blocks), batch.shared)
+        steps = self._steps[: max(exits) + 1]
+        rollouts = {x.network: cast(CausalNetwork, networks[x.network]).rollout(batch.condition) for x in steps}
+        noises = [batch.noises() for _ in steps]
         for block, last in zip(blocks, exits, strict=True):
-            clean = None
-            for step, timestep in enumerate(self.few_steps[: last + 1]):
-                noise = noises[step][:, :, block.start : block.stop]
-                noisy = noise if clean is None else clean.lerp(noise, timestep / 1000)
-                with torch.set_grad_enabled(
-                    learning and step == last and block.start >= self.options.start_gradient_frame
-                ):
-                    clean = predict_clean(rollout, noisy, noisy.new_full((len(noisy),), timestep), block.start)
-            assert clean is not None
-            done.append(clean)
-            if block is not blocks[-1]:
-                with torch.no_grad():  # What later blocks see of this one.
-                    rollout(clean, clean.new_zeros(len(clean)), block.start)
-        return torch.cat(done, 2)
+            noisy, *fresh = (noise.map(Tensor.narrow, 2, block.start, len(block)) for noise in noises)
+            with torch.no_grad():
+                for number, step in enumerate(steps[:last]):
+                    clean = step.predict(rollouts[step.network], noisy, block.start)
+                    noisy = self._next_input(noisy, clean, fresh[number], number)
+            with torch.set_grad_enabled(learning and block.start >= self.options.start_gradient_frame):
+                video = steps[last].predict(rollouts[steps[last].network], noisy, block.start)[VIDEO]
+            done.append(video)
+            with torch.no_grad():  # What later blocks see of this one.
+                for rollout in rollouts.values() if block is not blocks[-1] else ():
+                    rollout(video, video.new_zeros(len(video)), block.start)
+        return steps[-1].network, ByStream({VIDEO: torch.cat(done, 2)})

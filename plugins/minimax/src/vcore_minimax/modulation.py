@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from vcore.embeddings import timestep_features
 from vcore.latents import VIDEO, Sigmas
+from vcore.parallel.tensor import Colwise, TensorPlan
 from vcore_minimax.spec import AUDIO, DiTConfig
 
 # The network's time runs from 0 at noise to 1. Given frames get a trace of noise, and given sound gets none.
@@ -63,6 +64,9 @@ class Modulation(nn.Module):
         self.head = nn.Linear(features, 2 * width)
         self._known: dict[tuple[float, ...], tuple[Tensor, Tensor]] = {}
 
+    def tensor_plan(self) -> TensorPlan:
+        return {f"layers.{number}": Colwise.gathered(layer) for number, layer in enumerate(self.layers)}
+
     def _features(self, times: Tensor, read: Callable[[str], Tensor]) -> Tensor:
         if self.curve is None:
             hidden = F.silu(_linear(timestep_features(times, self.config.freq_dim), "time_up", read))
@@ -81,7 +85,10 @@ class Modulation(nn.Module):
         rows, modalities = list(range(len(Row))), list(_MODALITIES)
 
         def table(layer: int) -> Tensor:
-            outputs = _linear(features, f"layers.{layer}", read).unflatten(-1, (3, 6, -1))
+            # Through the layer itself, since under tensor parallelism that gathers the ranks' outputs.
+            own = {name: read(f"layers.{layer}.{name}") for name in ("weight", "bias")}
+            outputs = torch.func.functional_call(self.layers[layer], own, features.to(own["weight"].dtype))
+            outputs = outputs.unflatten(-1, (3, 6, -1))
             return outputs[:, rows, modalities].transpose(1, 2).cpu()
 
         blocks = torch.stack([table(layer) for layer in range(len(self.layers))], 1)
@@ -89,6 +96,10 @@ class Modulation(nn.Module):
         # A step that a sampler adds joins its schedule, and a new schedule replaces the last.
         kept = self._known if len(steps) == 1 and len(self._known) < 100 else {}
         self._known = kept | dict(zip(steps, zip(blocks, head, strict=True), strict=True))
+
+    def forget(self) -> None:
+        """Drop the prepared steps, as training must once the weights have changed."""
+        self._known = {}
 
     def tables(self, sigmas: Sigmas, device: torch.device) -> Tables:
         """Those of a prepared step."""

@@ -20,7 +20,8 @@ LEVELS = 1000
 class FinetuneOptions(Options):
     """By default `shift` is the model's flow shift. With `frames_per_block`, each block has a timestep of its own.
 
-    `uniform_share` is the share of draws that are uniform instead of following the `density`.
+    `uniform_share` is the share of draws that are uniform instead of following the `density`. With the `target`
+    teacher, the velocity to match is a frozen model's instead of the data's.
     """
 
     density: Literal["uniform", "logit_normal", "mode"] = "uniform"
@@ -31,6 +32,7 @@ class FinetuneOptions(Options):
     weighting: Literal["none", "sigma_sqrt", "cosmap", "diffusion_forcing"] = "none"
     shift: pydantic.PositiveFloat | None = None
     precondition_outputs: bool = False
+    target: Literal["data", "teacher"] = "data"
     frames_per_block: pydantic.PositiveInt | None = None
 
     @pydantic.model_validator(mode="after")
@@ -75,6 +77,8 @@ class Finetune(TrainingMethod):
     def prepare(self, task: Task) -> None:
         if self.options.frames_per_block and not task.timesteps_by_frame:
             raise VcoreError("frames_per_block needs a model that takes a timestep for each frame")
+        if len({tuple(task.networks_of(role).values()) for role in self.roles()}) > 1:
+            raise VcoreError("the teacher must have the student's experts, at the same timesteps")
         levels = torch.arange(LEVELS, 0, -1, dtype=torch.float64) / LEVELS
         video = 1000 * shift_sigma(levels, self.options.shift or task.shifts[VIDEO])
         columns = task.by_stream(video).map(lambda t: torch.stack([t, self.options.weights(t / 1000)], 1).float())
@@ -86,7 +90,8 @@ class Finetune(TrainingMethod):
             self._tables[name] = columns.map(operator.getitem, own)
 
     def roles(self) -> Mapping[str, Role]:
-        return {"student": Role(exported=True)}
+        teacher = {"teacher": Role(False, attention="dense")} if self.options.target == "teacher" else {}
+        return {"student": Role(exported=True), **teacher}
 
     def _places(self, batch: Batch, frames: int) -> Tensor:
         """[batch] or [batch, frames], from 0 at pure noise up to 1."""
@@ -105,7 +110,11 @@ class Finetune(TrainingMethod):
             timesteps, weights = drawn.map(lambda x: x[..., 0]), drawn.map(lambda x: x[..., 1])
             noise, sigma = batch.noises(), timesteps.map(noise_level, clean)
             noisy = clean.map(Tensor.lerp, noise, sigma)
+            target = noise - clean
+            if self.options.target == "teacher":
+                with torch.no_grad():
+                    target = networks[name.replace("student", "teacher")](noisy, timesteps, batch.condition)
             velocity = networks[name](noisy, timesteps, batch.condition)
-            errors = weights.map(Tensor.view_as, sigma) * (velocity - (noise - clean)).map(Tensor.square)
+            errors = weights.map(Tensor.view_as, sigma) * (velocity - target).map(Tensor.square)
             prediction = noisy[VIDEO] - sigma[VIDEO] * velocity[VIDEO].detach()
             yield Loss.summed(name, errors.map(Tensor.mean), {"data": clean[VIDEO], "prediction": prediction})

@@ -37,10 +37,14 @@ def _normalised(vae: Any, latents: Tensor) -> Tensor:
     return (latents - mean) / std
 
 
+def encode_pixels(vae: Any, pixels: Tensor, runtime: Runtime) -> Tensor:
+    """[3, frames, height, width] in -1..1 to the normalised means, [1, channels, t, h, w]."""
+    return _normalised(vae, _posterior(vae, pixels.movedim(0, -1).add(1).div_(2), runtime).mode().float())
+
+
 def encode_video(pixels: Tensor, run: Run) -> Tensor:
-    """A clip to start from, as [3, frames, height, width] in -1..1."""
-    vae = run.part("encoder")
-    return _normalised(vae, _posterior(vae, pixels.movedim(0, -1).add(1).div_(2), run.runtime).mode().float())
+    """A clip to start from."""
+    return encode_pixels(run.part("encoder"), pixels, run.runtime)
 
 
 def encode(vae: Any, frames: NDArray[np.uint8], runtime: Runtime) -> Tensor:
