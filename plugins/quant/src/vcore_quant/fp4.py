@@ -49,8 +49,10 @@ class FP4(Packed):
         self.codes, self.scales, self.scale = frozen(codes), frozen(scales), frozen(scale)
 
     @classmethod
-    def quantise(cls, x: Tensor) -> "FP4":
-        scale = global_scale(x := x.detach())
+    def quantise(cls, x: Tensor, largest: Tensor | None = None) -> "FP4":
+        """`largest` takes the place of its own largest magnitude, so that several tensors can share a scale."""
+        x = x.detach()
+        scale = global_scale(x if largest is None else largest)
 
         def some(rows: Tensor) -> tuple[Tensor, Tensor]:
             blocks = rows.float().unflatten(1, (-1, BLOCK))

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vcore.runtime import Runtime
+from vcore_quant.aware import AwareQuantiser
 from vcore_quant.norm import codes_of, quantise_norms
 from vcore_quant.packed import Packed, frozen, joined
-from vcore_quant.quantiser import LowBitLinear, Quantiser, Source, capability, gelu
+from vcore_quant.quantiser import LowBitLinear, Source, capability, gelu
 from vcore_quant.scaled import E4M3, Quantised, Scaled, quantise
 from vcore_quant.widened import pieces_of
 
@@ -49,7 +50,9 @@ class Linear(LowBitLinear):
         return out[:count]
 
 
-class FP8(Quantiser):
+class FP8(AwareQuantiser):
+    kind = "fp8"
+
     @classmethod
     def fast(cls, runtime: Runtime) -> Mapping[str, Any] | None:
         """On Hopper and on Blackwell's server cards, whose INT8 is no quicker."""

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vcore.runtime import Runtime
+from vcore_quant.aware import AwareQuantiser
 from vcore_quant.norm import codes_of, quantise_norms
 from vcore_quant.packed import CHUNK, Packed, frozen
-from vcore_quant.quantiser import LowBitLinear, Quantiser, Source, capability, gelu
+from vcore_quant.quantiser import LowBitLinear, Source, capability, gelu
 from vcore_quant.scaled import Scaled, group_for, quantise, reverse_groups
 from vcore_quant.widened import pieces_of
 
@@ -55,7 +56,9 @@ class Linear(LowBitLinear):
         return out
 
 
-class INT8(Quantiser):
+class INT8(AwareQuantiser):
+    kind = "int8"
+
     @classmethod
     def fast(cls, runtime: Runtime) -> Mapping[str, Any] | None:
         """Where FP8 is absent or no quicker. Turing has no fused kernels, so it gains only on float32."""

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from vcore.runtime import Runtime
 from vcore_quant import fp4
+from vcore_quant.aware import AwareQuantiser
 from vcore_quant.fp4 import FP4
 from vcore_quant.packed import Packed, frozen
-from vcore_quant.quantiser import LowBitLinear, Quantiser, QuantiserOptions, Source, capability, gelu
+from vcore_quant.quantiser import LowBitLinear, QuantiserOptions, Source, capability, gelu
 from vcore_quant.widened import pieces_of
 
 log = logging.getLogger("vcore")
@@ -86,9 +87,14 @@ class Linear(LowBitLinear):
         return F.linear(_values(rows), _values(weight), None if self.bias is None else self.bias.float())
 
 
-class NVFP4(Quantiser):
+class NVFP4(AwareQuantiser):
+    kind = "nvfp4"
     options_type = NVFP4Options
     options: NVFP4Options
+
+    @property
+    def rounds_input(self) -> bool:
+        return self.options.compute != "widened"
 
     def unsupported(self, runtime: Runtime) -> str | None:
         if self.options.compute == "fp4" and runtime.device.type != "cpu" and not _multiplies_fp4(runtime.device):

@@ -1,6 +1,5 @@
 """Quantises one part of a checkpoint into ComfyUI's layout."""
 
-import json
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
@@ -14,26 +13,9 @@ from vcore.parts import DiT, Weights
 from vcore.runtime import Runtime
 from vcore.transform import Transform, load_transformed
 from vcore.weights import write_tensors
-from vcore_quant import fp4
+from vcore_quant.layout import stored_layer
 from vcore_quant.quantiser import convertible
 from vcore_quant.safetensors_files import VERSION, VERSION_KEY
-from vcore_quant.scaled import E4M3, group_for, quantise
-
-
-def _layer(weight: Tensor, kind: str) -> dict[str, Tensor]:
-    """A layer's tensors by their endings."""
-    mark: dict[str, object]
-    if kind == "fp8":  # ComfyUI takes one scale for the whole weight.
-        scale = weight.abs().max().clamp_min(1e-12) / 448
-        mark, tensors = {"format": "float8_e4m3fn"}, {"weight": (weight / scale).to(E4M3), "weight_scale": scale}
-    elif kind == "int8":
-        codes, scale = quantise(weight, torch.int8, group := group_for(weight.shape[1]))
-        mark = {"format": "int8_tensorwise", **({"convrot": True, "convrot_groupsize": group} if group > 1 else {})}
-        tensors = {"weight": codes, "weight_scale": scale}
-    else:
-        packed, mark = fp4.FP4.quantise(weight), {"format": "nvfp4"}
-        tensors = {"weight": packed.codes, "weight_scale": fp4.tile(packed.scales), "weight_scale_2": packed.scale}
-    return tensors | {"comfy_quant": torch.tensor(list(json.dumps(mark).encode()), dtype=torch.uint8)}
 
 
 def _narrowest(x: Tensor) -> Tensor:
@@ -57,7 +39,7 @@ class _Collect(Transform):
             if not tensor.isfinite().all():
                 raise VcoreError(f"{name} holds values that are not finite")
             if all(piece.ours in low_bit for piece in pieces[name]):
-                own = _layer(tensor, self._kind).items()
+                own = stored_layer(tensor, self._kind).items()
                 self.tensors |= {name.removesuffix("weight") + ending: x.detach().cpu() for ending, x in own}
             else:
                 self.tensors[name] = _narrowest(tensor).detach().to("cpu", copy=True)
