@@ -14,11 +14,12 @@ import torch
 CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 CONTEXT.set_forkserver_preload(
     [
-        *(f"vcore_{family}.model" for family in ("wan", "hunyuan", "stepvideo")),
-        *(f"transformers.models.{name}.modeling_{name}" for name in ("umt5", "llama", "clip", "bert")),
+        *(f"vcore_{family}.model" for family in ("wan", "hunyuan", "stepvideo", "minimax", "ltx2")),
+        *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "clip", "bert", "qwen3_vl", "gemma3")),
         "diffusers.models.autoencoders",
         "torch.distributed.fsdp",
         "vcore_train.trainer",
+        "tests.parallel.work",
     ]
 )
 

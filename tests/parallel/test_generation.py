@@ -126,7 +126,7 @@ def test_wans_bands_of_rows_join_into_the_whole_frames(tiny, variant):
         (["a ball", "--sp-size", 3, "--tp-size", 1], [1, 1, 3]),
         (["--prompts", "three.txt", "--num-gpus", 4], [2, 2, 1]),
         (["--prompts", "three.txt", "--num-gpus", 6, "--sp-size", 2], [3, 1, 2]),
-        (["--prompts", "three.txt", "--num-gpus", 3, "--max-memory", "24MiB"], [1, 1, 3]),
+        (["--prompts", "three.txt", "--num-gpus", 3, "--max-memory", "24MiB"], [1, 1, 1]),
     ],
 )
 def test_a_dry_run_says_how_ranks_would_be_used(cli, tmp_path, flags, split):
@@ -136,7 +136,7 @@ def test_a_dry_run_says_how_ranks_would_be_used(cli, tmp_path, flags, split):
     assert code == 0, err
     memory = (plan[0] if isinstance(plan := json.loads(out), list) else plan)["memory"]
     assert [memory[name] for name in ("dp_size", "cfg_size", "sp_size")] == split
-    assert ("shards" in memory) == bool(size)
+    assert memory["tp_size"] == (3 if size else 1)
 
 
 def test_splits_that_cannot_run_are_refused(cli):

@@ -9,6 +9,7 @@ from tests.train import runs
 from vcore import parallel
 from vcore.attention import AttentionBackend
 from vcore.dense import dense_attention
+from vcore.parallel import _ulysses
 from vcore.parallel.groups import _Exchange, make_mesh
 from vcore_train import checkpoints
 from vcore_train.ranks import whole
@@ -34,6 +35,32 @@ def generate(cases):
         latents = video.latents if video else pipe.denoise(request)
         own = sum(getattr(p, "_local_tensor", p).numel() for p in pipe.part("dit").parameters())
         found[name] = latents, video and video.frames, pipe.memory(request), own
+    return found
+
+
+def held(module):
+    """The bytes of its weights on this rank."""
+    own = [getattr(x, "_local_tensor", x) for x in module.parameters() if not x.is_meta]
+    return sum(x.nbytes for x in own)
+
+
+def denoise(cases):
+    """Each case's streams end to end, its memory plan, and the bytes that this rank holds of each part.
+
+    A case is a model's options, the settings of a request, and its split, which one rank leaves out.
+    """
+    found, least = {}, _ulysses.LEAST_WORK
+    _ulysses.LEAST_WORK = 1  # So that even these few tokens' heads travel in rounds.
+    for name, (options, settings, split) in cases.items():
+        stranger = {"attention": Stranger()} if "stranger" in name else {}
+        pipe = vcore.Pipeline(**{"device": "cpu"} | options | stranger | (split if parallel.world_size() > 1 else {}))
+        request = pipe.request(**{"prompt": "a red ball"} | settings)
+        for _ in range(1 + ("twice" in name)):
+            latents = pipe.denoise(request)
+        flat = torch.cat([x.flatten() for x in ([latents] if torch.is_tensor(latents) else latents.values())])
+        parts = {part: held(pipe.part(part)) for part in ("dit", "text_encoder") if "weighed" in name}
+        found[name] = flat, pipe.memory(request), parts
+    _ulysses.LEAST_WORK = least
     return found
 
 

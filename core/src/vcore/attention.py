@@ -131,6 +131,13 @@ class AttentionBackend(Configurable, ABC):
     """Whether `attend` reads `call.hidden`. Where ranks share the tokens, that costs an exchange of its own."""
     steady = False
     """Whether it launches the same kernels at each step, so that a pass may be replayed. It is not inherited."""
+    in_rounds = False
+    """Whether a layer's heads may come in several calls, so that others travel meanwhile. It is not inherited."""
+
+    @property
+    def in_8_bits(self) -> bool:
+        """Whether it rounds q, k and v to 8 bits, so that ranks may as well send them so."""
+        return False
 
     def unsupported(self, case: Case) -> str | None:
         """Why this case cannot run, or None if it can."""
@@ -218,6 +225,14 @@ class Attention:
             x.narrow(dim, *span) if self.plan.order is None else x.index_select(dim, self.plan.order.narrow(0, *span))
         )
 
+    def enter_text(self, x: Tensor, dim: int = 1) -> Tensor:
+        """This rank's share of the tokens after the video, for a DiT whose `SelfAttention` has `shares_text`."""
+        return x.narrow(dim, *_ulysses.own_span(x.shape[dim], self.ranks))
+
+    def leave_text(self, x: Tensor, dim: int = 1) -> Tensor:
+        """Undo `enter_text`."""
+        return self.ranks.join(x, shares(self.plan.case.geometry.text_length, self.ranks.size), dim)
+
     def through(self, blocks: Blocks | Callable[[Hidden], Hidden], x: Hidden, signals: Mapping[str, Tensor]) -> Hidden:
         """`x` after each of `blocks` in turn, less what guidance skips or a step cache knows from the `signals`.
 
@@ -236,34 +251,46 @@ class Attention:
 
 
 class SelfAttention(nn.Module):
-    """The place in a block where the backend runs, and where its weights for that layer live."""
+    """The place in a block where the backend runs, and where its weights for that layer live.
 
-    def __init__(self, layer: int, heads: int, head_dim: int) -> None:
+    Ranks that share the video's tokens each have all the others, unless it `shares_text`.
+    """
+
+    def __init__(self, layer: int, heads: int, head_dim: int, shares_text: bool = False) -> None:
         super().__init__()
-        self.layer, self.heads, self.head_dim = layer, heads, head_dim
+        self.layer, self.heads, self.head_dim, self.shares_text = layer, heads, head_dim, shares_text
         self.weights: nn.Module | None = None
+        self.own_heads, self.first_head = heads, 0
+        """Under tensor parallelism, those that it is given."""
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, hidden: Tensor | None, attention: Attention, norm: QKNorm | None = None
     ) -> Tensor:
         backend, ranks, weights = attention.backend, attention.ranks, self.weights
         # The norm spans all heads, so it must come before ranks share them out.
-        if norm and (ranks.size > 1 or not norm.q.on_kernel):
+        if norm and (ranks.size > 1 or self.own_heads < self.heads or not norm.q.on_kernel):
             (q, k), norm = norm(q, k), None
         extra = None if weights is None or hidden is None else backend.per_token(hidden, weights)
+        if extra is not None and extra.numel() > q.numel():  # The backend's weights have no plan, and stay whole.
+            extra = extra.view(*q.shape[:2], self.heads, -1).narrow(2, self.first_head, self.own_heads)
         inputs = [q, k, v] if extra is None else [q, k, v, extra.to(q.dtype).view_as(q)]
-        if ranks.size > 1 and hidden is not None:
-            hidden = _ulysses.all_tokens(hidden, attention._video_tokens, ranks) if backend.reads_hidden else None
+        if ranks.size > 1:
+            text = attention.plan.case.geometry.text_length if self.shares_text else 0
+            tokens = _ulysses.Tokens.of(q.shape[1], attention._video_tokens, text, ranks)
+            hidden = _ulysses.all_tokens(hidden, tokens) if backend.reads_hidden and hidden is not None else None
 
         def attend(inputs: Sequence[Tensor], first_head: int) -> Tensor:
             where = attention.plan, attention.step, self.layer
             branch = attention.state, attention.negative, inputs[3] if extra is not None else None
-            call = Call(*where, hidden, weights, first_head, *branch, attention.sigma, attention.expert)
+            call = Call(
+                *where, hidden, weights, self.first_head + first_head, *branch, attention.sigma, attention.expert
+            )
             q, k, v = inputs[:3]
             return backend.norm_and_attend(q, k, v, norm, call) if norm else backend.attend(q, k, v, call)
 
         if ranks.size == 1:
             return attend(inputs, 0)
-        read = _ulysses.by_heads(attend, inputs, attention._video_tokens, ranks)
+        in_rounds = vars(type(backend)).get("in_rounds", False) and not torch.is_grad_enabled()
+        read = _ulysses.by_heads(attend, inputs, tokens, in_rounds, backend.in_8_bits)
         # Ranks without heads, too, must reach the exchange of the gathered input's gradient.
         return read + hidden[:0].sum() if hidden is not None and hidden.requires_grad else read

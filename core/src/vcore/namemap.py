@@ -3,11 +3,13 @@
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor
+
+from vcore.parallel.cuts import Cut, cut_of
 
 __all__ = ["NameMap", "Piece", "Rule"]
 
@@ -42,6 +44,11 @@ class Piece:
     rows: int
     our_row: int = 0
     stored_row: int = 0
+
+    def within(self, cut: Cut | None) -> list["Piece"]:
+        """The rows of it that a rank's slice has, at their places there."""
+        runs = cut.overlaps(self.our_row, self.rows) if cut else [(self.our_row, range(self.rows))]
+        return [replace(self, rows=len(run), our_row=row, stored_row=self.stored_row + run.start) for row, run in runs]
 
 
 def _several(names: str | tuple[str, ...]) -> tuple[str, ...]:
@@ -95,8 +102,8 @@ class NameMap:
             yield Piece(name, stored[0], shape, _rows(shape))
 
     def pieces(self, ours: Mapping[str, Tensor]) -> list[Piece]:
-        """How a module's tensors, which may be on the meta device, lie in a checkpoint."""
-        shapes = {name: tuple(tensor.shape) for name, tensor in ours.items()}
+        """How a module's tensors, which may be on the meta device, lie in a checkpoint. Slices count as whole."""
+        shapes = {name: tuple((cut_of(tensor) or tensor).shape) for name, tensor in ours.items()}
         return [piece for name in shapes for piece in self._pieces(name, shapes)]
 
     def by_stored(self, ours: Mapping[str, Tensor]) -> dict[str, list[Piece]]:

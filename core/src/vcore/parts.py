@@ -15,6 +15,8 @@ from vcore.checkpoint._pickled import Mapped
 from vcore.errors import VcoreError, listing
 from vcore.files import LFS_ADVICE, LFS_POINTER, user_path
 from vcore.namemap import NameMap, Piece
+from vcore.parallel.groups import Group
+from vcore.parallel.tensor import TensorParallel, TensorPlan
 from vcore.runtime import Runtime
 from vcore.tensorfile import StoredTensor
 from vcore.weights import check_tensors, load_weights
@@ -68,6 +70,8 @@ class Weights(Part):
     weights of a part that is not the checkpoint's, such as a stage's own; `folder` then only names it. Quantisers
     also take the blocks of a part that `encodes_text`. A DiT's parameters outside its blocks that match `on_demand`
     take no room until it asks for them. `refused_loras` says why LoRAs with keys that match some globs cannot be used.
+    `transform` names an installed one, such as a quantiser, for the `blocks` of a part that is not a DiT.
+    `tensor_plan` splits the layers of a module that cannot declare its own plan, such as another library's.
     """
 
     folder: str
@@ -82,6 +86,9 @@ class Weights(Part):
     encodes_text: bool = field(default=False, kw_only=True)
     on_demand: Sequence[str] = field(default=(), kw_only=True)
     refused_loras: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    transform: str | None = field(default=None, kw_only=True)
+    tensor_plan: TensorPlan = field(default_factory=dict, kw_only=True)
+    _split: TensorParallel | None = field(default=None, init=False, repr=False)
     # Parameters that the files lack and a LoRA supplies.
     _absent: Collection[str] = field(default=(), init=False, repr=False)
 
@@ -111,6 +118,13 @@ class Weights(Part):
         exact = any(fnmatchcase(name, pattern) for pattern in self.float32)
         return torch.float32 if exact else self.dtype or runtime.dtype
 
+    def split(self, group: Group) -> None:
+        """From now on it loads this rank's slices, and all of the group must run it together."""
+        self._split = TensorParallel(self.module, group, self.tensor_plan)
+        if isinstance(self.module, DiT):
+            self._split.check()
+        self._split.cut(self.module)
+
     def left_in_files(self) -> dict[str, nn.Parameter]:
         parameters = self.module.named_parameters()
         return {name: x for name, x in parameters if any(fnmatchcase(name, pattern) for pattern in self.on_demand)}
@@ -128,6 +142,11 @@ class Weights(Part):
             self.finish(self.module)
         if empty := [name for name, buffer in self.module.named_buffers() if buffer.is_meta]:
             raise VcoreError(f"the files of {self.folder} lack the buffers {listing(empty)}, and `finish` set none")
+        return self._connected()
+
+    def _connected(self) -> nn.Module:
+        if self._split:
+            self._split.connect(self.module)
         return self.module.eval()
 
     def named_blocks(self) -> dict[str, nn.Module]:

@@ -7,13 +7,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from vcore._engine.registry import make
 from vcore.checkpoint import Checkpoint
 from vcore.options import Configurable
 from vcore.parts import DiT, Weights
 from vcore.runtime import Runtime
 from vcore.weights import load_weights, tensors_of
 
-__all__ = ["Adaptable", "Change", "Transform", "load_transformed", "merged"]
+__all__ = ["Adaptable", "Change", "Transform", "load_transformed", "make_transform", "merged"]
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Transform(Configurable):
     """Each block goes through all transforms before the next takes room: LoRAs, the user's, sharding, streaming."""
 
     shardable = False
-    """Whether the blocks that it leaves can be sharded over ranks."""
+    """Whether the blocks that it leaves can be sharded over ranks, and it can meet slices of their layers."""
     in_float32: Collection[str] = ()
     """Parameters that it wants to meet in float32, and will cast itself."""
     reads: Collection[str] = ()
@@ -117,6 +118,11 @@ class Transform(Configurable):
     def for_text_encoder(self) -> "Transform | None":
         """What it does to the blocks of text encoders, if anything."""
         return None
+
+
+def make_transform(name: str, options: Mapping[str, Any] | None = None) -> Transform:
+    """An installed one."""
+    return make("transform", name, options)
 
 
 def load_transformed(
@@ -157,4 +163,4 @@ def load_transformed(
     read(outside.difference(*(transform.reads for transform in transforms)))
     for transform in transforms:
         transform.finish(module)
-    return module.eval() if whole else part.finished()
+    return part._connected() if whole else part.finished()

@@ -6,14 +6,17 @@ import os
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from vcore.errors import VcoreError, listing
 from vcore.files import atomic_write
 from vcore.namemap import NameMap, Piece
+from vcore.parallel.cuts import Cut, cut_of, with_cut
 from vcore.tensorfile import FLOATS, NUMBERS, StoredTensor
 
 __all__ = ["check_tensors", "load_weights", "read_tensor", "tensors_of", "write_tensors"]
@@ -114,6 +117,22 @@ def _spans(piece: Piece, source: StoredTensor, target: Tensor) -> Iterator[tuple
         yield source, source.offset + (piece.stored_row * row + start) * itemsize, flat[start : start + step]
 
 
+def _read_columns(source: StoredTensor, first: int, target: Tensor, cut: Cut) -> None:
+    """Fill `target` with a slice's columns from the row `first` on. The others' pages of the file stay untouched."""
+    if source.packing:
+        source.packing.unpack(first, whole := target.new_empty(len(target), cut.shape[1]))
+        target.copy_(cut.take(whole))
+        return
+    name, itemsize = NUMBERS[source.dtype]
+    try:
+        shape = len(target), cut.shape[1], itemsize
+        rows = np.memmap(source.path, np.uint8, "r", source.offset + first * cut.shape[1] * itemsize, shape)
+    except (OSError, ValueError) as error:
+        raise VcoreError(f"cannot read {source.path}: {getattr(error, 'strerror', 'it has shrunk')}") from None
+    data = torch.from_numpy(np.concatenate([rows[:, run.start : run.stop] for run in cut.own], 1))
+    target.copy_(data.flatten(1).view(getattr(torch, name)).to(target.device))
+
+
 def load_weights(
     module: nn.Module,
     pieces: Sequence[Piece],
@@ -121,7 +140,10 @@ def load_weights(
     device: torch.device,
     dtype_of: Callable[[str], torch.dtype],
 ) -> None:
-    """Give the tensors that `pieces` cover their stored values on `device`. Tied ones stay tied."""
+    """Give the tensors that `pieces` cover their stored values on `device`. Tied ones stay tied.
+
+    Of those that are slices, only the slice is read.
+    """
     wanted = {piece.ours for piece in pieces}
     meta = {name: tensor for name, tensor in tensors_of(module).items() if name in wanted}
     dtypes = {name: dtype_of(name) if x.is_floating_point() else x.dtype for name, x in meta.items()}
@@ -139,16 +161,41 @@ def load_weights(
             rows = values[piece.ours].view(-1, math.prod(piece.stored_shape[1:]))
             packing.unpack(piece.stored_row, rows[piece.our_row : piece.our_row + piece.rows])
 
+    cuts = {name: cut_of(x) for name, x in meta.items()}
+    pieces, by_columns = [x for piece in pieces for x in piece.within(cuts[piece.ours])], []
+    for piece in pieces:
+        if (cut := cuts[piece.ours]) and cut.dim:
+            step = max(_BUFFER_BYTES // 4 // cut.shape[1], 1)
+            runs = values[piece.ours].narrow(0, piece.our_row, piece.rows).split(step)
+            by_columns += [(stored[piece.stored], piece.stored_row + at * step, x, cut) for at, x in enumerate(runs)]
+    pieces = [piece for piece in pieces if not ((cut := cuts[piece.ours]) and cut.dim)]
+
     plain = [piece for piece in pieces if not stored[piece.stored].packing]
     spans = [span for piece in plain for span in _spans(piece, stored[piece.stored], values[piece.ours])]
     spans.sort(key=lambda span: (span[0].path, span[1]))
     with ThreadPoolExecutor(min(_READERS, os.cpu_count() or 1)) as pool:
         list(pool.map(lambda span: read(*span), spans))
         list(pool.map(unpack, pieces))
+        list(pool.map(lambda job: _read_columns(*job), by_columns))
 
     loaded = {id(meta[name]): value for name, value in values.items()}
     loaded |= {id(x): nn.Parameter(loaded[id(x)], False) for x in meta.values() if isinstance(x, nn.Parameter)}
     for owner in module.modules():
         own = [*owner.named_parameters("", False, False), *owner.named_buffers("", False, False)]
         for name, tensor in own:
-            setattr(owner, name, loaded.get(id(tensor), tensor))
+            setattr(owner, name, with_cut(loaded.get(id(tensor), tensor), cut_of(tensor)))
+
+
+def read_parameter(
+    name: str,
+    meta: Tensor,
+    pieces: Sequence[Piece],
+    stored: Mapping[str, StoredTensor],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Tensor:
+    """One of a module's parameters by itself."""
+    holder = nn.ParameterDict({"value": meta})
+    own = [replace(piece, ours="value") for piece in pieces if piece.ours == name]
+    load_weights(holder, own, stored, device, lambda _: dtype)
+    return holder["value"]

@@ -34,6 +34,7 @@ from vcore.checkpoint import Checkpoint
 from vcore.errors import Cancelled, VcoreError, suggest
 from vcore.latents import VIDEO
 from vcore.lora import Lora, parse_loras
+from vcore.parallel.dims import ParallelDims
 from vcore.parallel.groups import ALONE, join
 from vcore.parts import Part, Weights
 from vcore.request import Request
@@ -55,7 +56,7 @@ class Engine:
         layouts = self.components.ranks(False), self.components.ranks(True)
         if world.size > 1:
             # Every rank must make every group, whatever its replica is asked for. A replica's ranks draw alike.
-            _ = [ranks.tokens for ranks in layouts]
+            _ = [(ranks.tokens, ranks.branch) for ranks in layouts]
             self._seeds.seed(layouts[0].everyone.by_first(lambda: secrets.randbits(64)))
 
     def _resolve(
@@ -67,15 +68,24 @@ class Engine:
         return resolve(options, checkpoint, runtime, self._seeds) if fast else exact, fast
 
     def _use(self, components: Components, fast: dict[str, Any]) -> None:
-        store = self._new_store(components) if components.options.lora else None
+        store, ranks = None, components.ranks(False)
+        if ranks.size > ranks.dp_size:  # The split may depend on the parts' sizes.
+            store = Store(components)
+            tp_size = components.options.tp_size or self._planner.tensor_ranks(components, store, ranks.sp_size)
+            self._given = self._given.model_copy(update={"tp_size": tp_size})
+            options = components.options.model_copy(update={"tp_size": tp_size})
+            components = dataclasses.replace(components, options=options)
+        store = self._new_store(components, store) if store or components.options.lora else None
         self.loras: Sequence[Lora] = store.set_loras(components.options.lora) if store else ()
         self.components, self.fast, self._store = components, fast, store
         self._plan_attention = functools.lru_cache(maxsize=8)(components.backend.plan)
         self._placement: Placement | None = None
 
-    def _new_store(self, components: Components) -> Store:
-        store, ranks = Store(components), components.ranks(False)
-        if self._planner.wants_shards(components, store, ranks.sp_size):
+    def _new_store(self, components: Components, store: Store | None = None) -> Store:
+        store, ranks = store or Store(components), components.ranks(False)
+        if ranks.size > ranks.dp_size:
+            store.split(ranks)
+        if self._planner.wants_shards(components, store, ranks):
             store.shard(ranks)
         return store
 
@@ -85,9 +95,10 @@ class Engine:
         self._store = self._store or self._new_store(self.components)
         return self._store
 
-    def needs_shards(self, ranks: int) -> bool:
-        """Whether that many ranks would have to share the DiT's weights."""
-        return self._planner.wants_shards(self.components, self.store, ranks)
+    def needs_shards(self, ranks: int, tp_size: int = 1) -> bool:
+        """Whether that many ranks would have to share the DiT's weights, further than `tp_size` of them do."""
+        dims = ParallelDims(sp_size=max(ranks // tp_size, 1), tp_size=tp_size)
+        return self._planner.wants_shards(self.components, self.store, dims, tp_size)
 
     def set_loras(self, loras: tuple[Lora, ...]) -> None:
         """A LoRA that was trained for another backend or kind of sampling loads the whole model anew."""
@@ -139,6 +150,7 @@ class Engine:
         dits = [self.store.targets[name] for name, own in changes.items() if own]
         copies = max((dit.working_elements for dit in dits), default=0) * self.components.runtime.dtype.itemsize
         factors, copies = self._reserved = max(self._reserved[0], factors), max(self._reserved[1], copies)
+        copies //= self.components.options.tp_size or 1
         working = {name: size + factors + (copies if name in changes else 0) for name, size in estimate.working.items()}
         return dataclasses.replace(estimate, working=working)
 
@@ -149,12 +161,14 @@ class Engine:
     def _plan(self, request: Request, stages: Sequence[Stage], settings: Mapping[str, Any]) -> RequestPlan:
         store, planner = self.store, self._planner
         ranks = self.components.ranks(request.guided and not store.shards)
-        estimate = self._with_loras(planner.estimate(request, self.components, store, stages, ranks.sp_size), request)
+        estimate = self._with_loras(planner.estimate(request, self.components, store, stages, ranks), request)
         placement, room = planner.place(estimate, store)
         if settings:
             planner.check(estimate, placement, room, stages)
         memory = planner.describe(estimate, placement, room) | ({"shards": store.shards} if store.shards else {})
-        memory |= {name: getattr(ranks, name) for name in ("dp_size", "cfg_size", "sp_size") if ranks.size > 1}
+        memory |= {
+            name: getattr(ranks, name) for name in ("dp_size", "cfg_size", "sp_size", "tp_size") if ranks.size > 1
+        }
         return RequestPlan(request, stages, placement, ranks, settings, memory)
 
     def plan(self, request: Request, decodes: bool = True) -> RequestPlan:
@@ -253,7 +267,10 @@ class Engine:
 
     def start(self, plan: RequestPlan, callback: Callback | None, keeps_latents: bool = False) -> Execution:
         if plan.ranks.everyone.size > 1:
-            check_agreement(plan.ranks.everyone, {**plan.settings, "shards": self.store.shards})
+            check_agreement(plan.ranks.everyone, {**plan.settings, "shards": self.store.shards, "ranks": plan.ranks})
+            # Ranks that load a part anew work out its caches anew, together, so all go by the one with least room.
+            placements = plan.ranks.everyone.collect((plan.memory["available_gib"] or 0, plan.placement))
+            plan = dataclasses.replace(plan, placement=min(placements, key=lambda own: own[0])[1])
         self.load(plan, callback)
         if "kernels" in plan.settings and not isinstance(plan.stages[0], Given):  # Compiling may have failed.
             kernels = "triton" if self.store.fused else "torch"

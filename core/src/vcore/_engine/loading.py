@@ -22,7 +22,7 @@ from vcore.parts import DiT, Part, Weights
 from vcore.request import Request
 from vcore.runtime import Runtime, triton_obstacle
 from vcore.stage import unwrapped
-from vcore.transform import Change, Transform
+from vcore.transform import Change, Transform, make_transform
 from vcore.weights import tensors_of
 
 log = logging.getLogger("vcore")
@@ -57,6 +57,12 @@ def build_parts(components: Components) -> Mapping[str, Part]:
                     f"the stage {stage.name!r} brings a part {taken[0]!r}, and the pipeline has one already"
                 )
             parts |= own
+        for part in (x for x in parts.values() if isinstance(x, Weights)):
+            if part.transform:
+                if why := (transform := make_transform(part.transform)).unsupported(components.runtime):
+                    raise VcoreError(f"{part.transform} cannot run: {why}")
+                for block in part.blocks:
+                    transform.prepare(block)
     return parts
 
 

@@ -40,6 +40,7 @@ def _among(*names: str) -> Any:
 
 
 _File = Annotated[str | Path | None, _of(str | os.PathLike | None, "a file's name")]
+TensorRanks = Annotated[PositiveInt | None, BeforeValidator(lambda size: None if size == "auto" else size)]
 _Several = _of(list | tuple | Mapping, "a list of names or objects, or a mapping from names to options")
 
 
@@ -85,6 +86,7 @@ class LoadOptions(Options):
     placement: Annotated[str, _among("auto", "resident", "turns", "streamed", "sharded")] = "auto"
     num_gpus: PositiveInt | None = None
     sp_size: PositiveInt | None = None
+    tp_size: TensorRanks = None
     dp_size: PositiveInt = 1
 
     @pydantic.model_validator(mode="after")

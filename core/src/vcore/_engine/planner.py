@@ -14,6 +14,7 @@ from vcore._engine.placement import MemoryEstimate, Placement
 from vcore._engine.resolve import Components
 from vcore._engine.store import Store
 from vcore.errors import VcoreError
+from vcore.parallel.dims import ParallelDims
 from vcore.request import Request
 from vcore.runtime import Runtime
 from vcore.stage import FRAMES, Stage, unwrapped
@@ -25,6 +26,8 @@ _LEAST_WORKING = GIB // 3
 # Without fused kernels, each norm makes float32 copies.
 _UNFUSED = 1.5
 _EXCHANGING = 1.5
+# The share of a DiT's working memory that tensor parallelism leaves on every rank: the residual streams and norms.
+_UNSPLIT = 0.55
 
 
 class Planner:
@@ -33,7 +36,7 @@ class Planner:
         self._last: tuple[MemoryEstimate, Placement] | None = None
 
     def estimate(
-        self, request: Request, components: Components, store: Store, stages: Sequence[Stage], sp_size: int
+        self, request: Request, components: Components, store: Store, stages: Sequence[Stage], ranks: ParallelDims
     ) -> MemoryEstimate:
         model, cached = components.model, components.cache.copies if components.cache else 0
         geometry, itemsize = model.geometry(request), self._runtime.dtype.itemsize
@@ -46,9 +49,10 @@ class Planner:
             known |= stage.working_memory(request, self._runtime)
         for name, part in store.footprints.items():
             size = known.get(name, usual if part.is_dit else 0) * (1 if store.fused else _UNFUSED)
+            size *= _UNSPLIT + (1 - _UNSPLIT) / ranks.tp_size if part.is_dit and ranks.tp_size > 1 else 1
             size += 4 * cached * elements if part.is_dit else 0
             # The exchanges around attention hold about half as much again.
-            size *= _EXCHANGING / sp_size if part.is_dit and sp_size > 1 else 1
+            size *= _EXCHANGING / ranks.sp_size if part.is_dit and ranks.sp_size > 1 else 1
             # Merging and quantising hold a block in float32 for a moment.
             size = max(size, 4 * max(part.blocks, default=0) if store.rewrites(name) else 0)
             working[name] = round(size) + (_LEAST_WORKING if self._runtime.device.type == "cuda" else 0)
@@ -58,19 +62,45 @@ class Planner:
         footprints = {name: store.footprints[name] for parts in (*used, store.lent) for name in parts}
         return MemoryEstimate(footprints, used, working, store.lent)
 
-    def wants_shards(self, components: Components, store: Store, ranks: int) -> bool:
-        """Whether a DiT fits no one card. This goes by the card's size and not by what is free, so that ranks agree."""
+    def _lack(
+        self, components: Components, store: Store, ranks: ParallelDims, parts: int = 1, shards: int = 0
+    ) -> float:
+        """The bytes that a card lacks for a DiT in `parts` and `shards`. It goes by its size, so that ranks agree."""
         device = self._runtime.device
-        if not all(transform.shardable for transform in components.transforms.values()):
-            return False
-        if self._mode != "auto" or ranks == 1:
-            return self._mode == "sharded"
         card = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else math.inf
         estimate = self.estimate(components.defaults.typical(), components, store, components.stages, ranks)
         room = min(card, self._cap or math.inf) - 2 * memory.overhead(device)
-        return any(
-            part.is_dit and part.total + estimate.working[name] > room for name, part in estimate.footprints.items()
-        )
+        dits = {name: x.sharded(shards) if shards else x for name, x in estimate.footprints.items() if x.is_dit}
+        return max([0, *(part.total / parts + estimate.working[name] - room for name, part in dits.items())])
+
+    def wants_shards(self, components: Components, store: Store, ranks: ParallelDims, parts: int = 1) -> bool:
+        """Whether the ranks that share tokens must share the DiT's weights too."""
+        if self._mode != "auto" or ranks.sp_size == 1:
+            return store.shardable and self._mode == "sharded"
+        return store.shardable and self._lack(components, store, ranks, parts) > 0
+
+    def tensor_ranks(self, components: Components, store: Store, ranks: int) -> int:
+        """The `tp_size` for so many ranks: of those with which the DiT fits, the one that sends the fewest bytes.
+
+        If there is none, the one that comes nearest.
+        """
+        if components.options.sp_size or self._mode != "auto" or not store.shardable:
+            return 1
+        if not self._lack(components, store, ParallelDims(sp_size=ranks)):
+            return 1
+        geometry = components.model.geometry(components.defaults.typical())
+        tokens = math.prod(geometry.grid) + geometry.text_length
+        stream = tokens * geometry.layers * geometry.heads * geometry.head_dim * self._runtime.dtype.itemsize
+        weights = max(part.total for part in store.footprints.values() if part.is_dit)
+
+        def cost(tp: int) -> tuple[float, float]:
+            dims = ParallelDims(sp_size=(sp := ranks // tp), tp_size=tp)
+            sharded = self.wants_shards(components, store, dims, tp)
+            # A layer has up to three sums, each of which is sent twice, and Ulysses sends four tensors.
+            sent = 6 * stream / sp * (1 - 1 / tp) + (4 * stream / ranks + sharded * weights / tp) * (1 - 1 / sp)
+            return self._lack(components, store, dims, tp, sharded * sp), sent
+
+        return min((size for size in range(1, min(ranks, store.most_tensor_ranks) + 1) if ranks % size == 0), key=cost)
 
     def place(self, estimate: MemoryEstimate, store: Store) -> tuple[Placement, float]:
         """The placement, and the room that it was chosen for."""

@@ -55,9 +55,8 @@ class Components:
 
     def ranks(self, branches: bool) -> ParallelDims:
         own = self.options
-        return ParallelDims.choose(
-            own.num_gpus or world_size(), own.dp_size, own.sp_size, self.runtime.device.type, branches
-        )
+        sizes = own.num_gpus or world_size(), own.dp_size, own.sp_size
+        return ParallelDims.choose(*sizes, self.runtime.device.type, branches, own.tp_size or 1)
 
     def per_request(self, kind: str, request: Request) -> Any:
         """A fresh "sampler" or "guidance"."""
@@ -142,6 +141,8 @@ def _transforms(options: LoadOptions, runtime: Runtime) -> dict[str, Transform]:
     for name, transform in transforms.items():
         if options.placement == "sharded" and not transform.shardable:
             raise VcoreError(f"weights under {name} cannot be sharded. Choose another placement")
+        if (options.tp_size or 1) > 1 and not transform.shardable:
+            raise VcoreError(f"weights under {name} cannot be split over ranks, so leave out tp_size")
         if why := transform.unsupported(runtime):
             raise VcoreError(f"{name} cannot run: {why}")
     return transforms

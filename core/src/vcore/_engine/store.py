@@ -19,6 +19,7 @@ from torch import nn
 
 from vcore._engine import loading, memory
 from vcore._engine.adapters import Adapters, Changes, changes_of
+from vcore._engine.cut_changes import cut_changes
 from vcore._engine.offloading import Offloaded
 from vcore._engine.on_demand import OnDemand
 from vcore._engine.overlay import Overlay
@@ -29,12 +30,17 @@ from vcore.layers import fuse
 from vcore.lora import Lora
 from vcore.lora._changes import Merge, Target
 from vcore.lora._matching import Match, match
+from vcore.parallel import world_size
+from vcore.parallel.cuts import Cut, cut_of
 from vcore.parallel.dims import ParallelDims
+from vcore.parallel.groups import ALONE, Group
 from vcore.parallel.sharding import Shard
+from vcore.parallel.tensor import TensorParallel
 from vcore.parts import Part, Weights
 from vcore.request import Request
 from vcore.stage import check_wiring
-from vcore.transform import Transform, load_transformed
+from vcore.transform import Change, Transform, load_transformed, make_transform
+from vcore.weights import read_parameter
 
 log = logging.getLogger("vcore")
 
@@ -71,6 +77,7 @@ class Store:
         self._components, self._runtime = components, components.runtime
         self._checkpoint, self._stages = components.model.checkpoint, components.stages
         self._transforms = components.transforms.values()
+        self._ranks, self._cuts = ParallelDims(), dict[str, dict[str, Cut]]()
         self._fresh = self._build()
         loading.check_single_files(self._fresh, self._checkpoint, components.options)
         self.names = tuple(self._fresh)
@@ -84,10 +91,7 @@ class Store:
         self._adapting: Changes = {}
         # Quantised files are widened once if all weights then take half of the device, and else for each product.
         self._has_room, self._rewritten = True, set[str]()
-        wide = sum(part.total for part in self._measure(self._fresh).values())
-        room = memory.capacity(self._runtime.device, components.options.max_memory)
-        self._has_room = components.options.placement not in ("turns", "streamed") and 2 * wide <= room
-        self.footprints = self._measure(self._fresh)
+        self._measure_all()
         self.limit: int | None = None
         self._mesh: Callable[[], Any] | None = None
         self._loaded: dict[str, Loaded] = {}
@@ -99,7 +103,63 @@ class Store:
     def _build(self) -> dict[str, Part]:
         parts = loading.build_parts(self._components)
         check_wiring(self._stages, parts)
-        return {name: part for name, part in parts.items() if any(name in stage.uses for stage in self._stages)}
+        parts = {name: part for name, part in parts.items() if any(name in stage.uses for stage in self._stages)}
+        self._cut(parts)
+        return parts
+
+    def _measure_all(self) -> None:
+        options, self._has_room = self._components.options, True
+        wide = sum(part.total for part in self._measure(self._fresh).values())
+        room = memory.capacity(self._runtime.device, options.max_memory)
+        self._has_room = options.placement not in ("turns", "streamed") and 2 * wide <= room
+        self.footprints = self._measure(self._fresh)
+
+    @property
+    def shardable(self) -> bool:
+        return all(transform.shardable for transform in self._transforms)
+
+    @property
+    def most_tensor_ranks(self) -> int:
+        """How many ranks the DiTs' layers could be split over."""
+        dits = loading.dits(self._fresh).values()
+        return min((TensorParallel(x.module, ALONE, x.tensor_plan).most_ranks for x in dits), default=1)
+
+    def split(self, ranks: ParallelDims) -> None:
+        """From now on the DiTs load in slices for `tp_size` ranks, and other parts with a plan for all of a video's."""
+        if ranks.tp_size > 1 and not self.targets:
+            raise VcoreError("this model has no DiT to split, so leave out tp_size")
+        self._ranks = ranks
+        self._cut(self._fresh)
+        self._measure_all()
+
+    def _cut(self, parts: Mapping[str, Part]) -> None:
+        if (ranks := self._ranks).size == 1 or not self.shardable:
+            return
+        tensor, everyone = Group(0, ranks.tp_size), Group(0, ranks.size // ranks.dp_size)
+        if ranks.size == world_size():  # And not a plan for ranks that have yet to start.
+            tensor, everyone = ranks.tensor, ranks.everyone
+        for name, part in parts.items():
+            if isinstance(part, Weights) and (group := tensor if name in self.targets else everyone).size > 1:
+                if type(part).load is not Weights.load:
+                    if name in self.targets:
+                        raise VcoreError("this model loads its DiT by itself, so leave out tp_size")
+                    continue
+                part.split(group)
+                self._cuts[name] = {n: cut for n, x in part.module.named_parameters() if (cut := cut_of(x))}
+
+    def _on_rank(self, name: str, changes: Sequence[Change]) -> Sequence[Change]:
+        """What changes do to this rank's slices of a DiT."""
+
+        @functools.cache
+        def files() -> Any:
+            return loading.dits(loading.build_parts(self._components))[name]
+
+        def read(ours: str) -> torch.Tensor:
+            whole, stored = files(), files().stored(self._checkpoint)
+            pieces = whole.naming(stored).pieces(own := dict(whole.module.named_parameters()))
+            return read_parameter(ours, own[ours], pieces, stored, self._runtime.device, torch.float32)
+
+        return cut_changes(changes, self._cuts[name], read) if name in self._cuts else changes
 
     def _unloaded(self, names: Collection[str]) -> dict[str, Part]:
         """Loading uses a part up, so a second time needs a new one."""
@@ -132,28 +192,35 @@ class Store:
         """The user's transforms, as they apply to a part."""
         if name in self.targets:
             return list(self._transforms)
+        if part.transform:
+            return [make_transform(part.transform)]
         return [own for x in self._transforms if part.encodes_text and (own := x.for_text_encoder())]
+
+    def _merged(self, name: str) -> Sequence[Change]:
+        return self._on_rank(name, self.changes.get(name, ()))
 
     def _keeping(self, name: str, part: Weights) -> list[Transform]:
         """What loads a quantised file's blocks as they are. A quantiser gets them so, to spare a second rounding."""
         users, stored = self._users(name, part), {}
         wanted = all(x.takes_packed for x in users) if users else not self._has_room
-        if wanted and not self.shards and part.named_blocks() and type(part).load is Weights.load:
+        if wanted and part.named_blocks() and type(part).load is Weights.load:
             with suppress(VcoreError):  # The files may not have been fetched yet, and their check comes later.
                 stored = dict(part.stored(self._checkpoint))
         packings = (x.packing for x in stored.values() if x.packing and not (part.finish and name in self.targets))
-        found = (packing.keep(part, stored, self.changes.get(name, ()), self._runtime) for packing in packings)
+        found = (packing.keep(part, stored, self._merged(name), self._runtime) for packing in packings)
         if (keeping := list(itertools.islice(filter(None, found), 1))) or users:
             self._rewritten.add(name)
         return keeping
 
     def _transforms_of(self, name: str, part: Weights) -> list[Transform]:
-        keeping, sharding = self._keeping(name, part), []
+        keeping, merged, sharding = self._keeping(name, part), self._merged(name), []
         if part.on_demand:
             verify = functools.partial(_verify, self._stamps.get(name, {}))
-            keeping.append(OnDemand(part, self._checkpoint, self._runtime, self.changes.get(name, ()), verify))
-        changes = [x for x in self.changes.get(name, ()) if not any(x.name in keeper.reads for keeper in keeping)]
+            keeping.append(OnDemand(part, self._checkpoint, self._runtime, merged, verify))
+        changes = [x for x in merged if not any(x.name in keeper.reads for keeper in keeping)]
         merging = [Merge(changes, part, self._runtime)] if changes else []
+        if part._split:
+            _ = self._ranks.everyone  # It refuses ranks that do not run.
         if self._mesh and name in self.targets:
             sharding = [Shard(self._mesh(), self._runtime.dtype, next(iter(part.named_blocks().values())))]
         return [*merging, *keeping, *self._users(name, part), *sharding]
@@ -217,9 +284,12 @@ class Store:
                 continue
             if loaded.overlay and list(map(id, loaded.overlay.source)) != list(map(id, changes[name])):
                 loaded.overlay = None
-            if changes[name]:
-                shapes = self.targets[name].parameters
-                loaded.overlay = loaded.overlay or Overlay(loaded.value, changes[name], shapes, self._runtime)
+            if changes[name] and not loaded.overlay:
+                whole, own = self.targets[name].parameters, self._on_rank(name, changes[name])
+                shapes = {**whole, **{n: cut.take(whole[n]) for n, cut in self._cuts.get(name, {}).items()}}
+                loaded.overlay = Overlay(loaded.value, own, shapes, self._runtime)
+                loaded.overlay.source = changes[name]
+            if loaded.overlay:
                 loaded.applied = loaded.overlay.apply()
 
     @contextmanager

@@ -96,8 +96,6 @@ def on_ranks(
 
     Under torchrun, this process is one of the ranks already, and it ends with the work.
     """
-    if tp_size not in (None, 1):
-        raise VcoreError("vcore has no tensor parallelism. Use --num-gpus, which splits tokens and shards large models")
     if (started := parallel.world_size()) > 1:
         with _as_rank(device) as world:
             if num_gpus not in (None, started):

@@ -14,7 +14,7 @@ from vcore.request import Request
 log = logging.getLogger("vcore")
 
 # A command decides how its ranks are used.
-_LOAD_OPTIONS = LoadOptions.model_fields.keys() - {"num_gpus", "sp_size", "dp_size"}
+_LOAD_OPTIONS = LoadOptions.model_fields.keys() - {"num_gpus", "sp_size", "tp_size", "dp_size"}
 
 
 def among(values: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:

@@ -43,6 +43,20 @@ class _Exchange(torch.autograd.Function):
         return _Exchange.apply(gradient, *ctx.back), None, None, None
 
 
+class _Sum(torch.autograd.Function):
+    apply: Any
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, handle: Any) -> Tensor:
+        ctx.handle, out = handle, x.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(out, group=handle)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return _Sum.apply(gradient, ctx.handle), None
+
+
 @dataclass(frozen=True)
 class Group:
     """`rank` is this process's place among `size`. All members must call a method together.
@@ -84,6 +98,19 @@ class Group:
         if self.size > 1:
             dist.all_reduce(x, group=self.handle)
         return x
+
+    def sum(self, x: Tensor) -> Tensor:
+        """With gradients if `x` has them, and otherwise it may be overwritten."""
+        return _Sum.apply(x, self.handle) if x.requires_grad and self.size > 1 else self.add_up(x.contiguous())
+
+    def start_exchange(self, flat: Tensor, sent: Sequence[int], received: Sequence[int]) -> Callable[[], Tensor]:
+        """`exchange` beside later work, unless it has gradients. Returns the function that waits for it."""
+        if flat.requires_grad or self.size == 1:
+            out = self.exchange(flat, sent, received)
+            return lambda: out
+        out = flat.new_empty(sum(received))
+        work = dist.all_to_all_single(out, flat.contiguous(), list(received), list(sent), self.handle, async_op=True)
+        return lambda: (work.wait(), out)[1]
 
     def exchange(self, flat: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Each member gets its run of `flat`, and the runs that arrive are joined in the members' order."""

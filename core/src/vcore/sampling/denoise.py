@@ -12,6 +12,7 @@ from vcore.attention import Attention, Geometry
 from vcore.errors import VcoreError
 from vcore.latents import VIDEO, ByStream, Latents, Sigmas, shift_sigma
 from vcore.model import Model
+from vcore.parallel.tensor import AcrossHeads
 from vcore.request import Request
 from vcore.sampling.guidance import POSITIVE, Branch, Guidance, Step
 from vcore.sampling.noise import draw_noise
@@ -103,11 +104,17 @@ class _Sampling:
         self._clean: Callable[[], Tensor] | None = None
         # A branch keeps its place in this list, and so its rank, where its state is.
         self._branches = all_branches(self._guidance, sigmas, first)
-        denoiser.branches, sampler.generator = self._branches[self._ranks.rank :: self._ranks.size], run.generator
+        denoiser.branches = list(map(self._on_rank, self._branches[self._ranks.rank :: self._ranks.size]))
+        sampler.generator = run.generator
+
+    def _on_rank(self, branch: Branch) -> Branch:
+        if branch.mix is None or self._run.ranks.tp_size == 1:
+            return branch
+        return dataclasses.replace(branch, mix=AcrossHeads(branch.mix, self._run.ranks.tensor))
 
     def _predictions(self, x: Latents, sigmas: Sigmas, step: Step, branches: Sequence[Branch]) -> list[Latents]:
         def predict(branch: Branch) -> Latents:
-            return ByStream(self._denoiser(x, sigmas, step.number, branch)).map(Tensor.float)
+            return ByStream(self._denoiser(x, sigmas, step.number, self._on_rank(branch))).map(Tensor.float)
 
         def flat(branch: Branch) -> Tensor:
             parts = predict(branch) if branch in branches else x.map(lambda own: own.new_empty(0))

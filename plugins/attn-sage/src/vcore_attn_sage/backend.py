@@ -22,7 +22,7 @@ class Sage(AttentionBackend):
     options: SageOptions
     replaces = "dense"
     reads_hidden = False
-    steady = True
+    steady = in_rounds = in_8_bits = True
 
     @classmethod
     def fast(cls, runtime: Runtime) -> Mapping[str, Any] | None:

@@ -72,6 +72,7 @@ class STA(AttentionBackend):
     options_type = STAOptions
     options: STAOptions
     reads_hidden = False
+    in_rounds = True
 
     def __init__(self, options: Options | None = None) -> None:
         super().__init__(options)
@@ -86,6 +87,10 @@ class STA(AttentionBackend):
     @classmethod
     def fast(cls, runtime: Runtime) -> Mapping[str, Any] | None:
         return fast_options(runtime)
+
+    @property
+    def in_8_bits(self) -> bool:
+        return self.options.precision == "int8"
 
     def for_training(self) -> "STA":
         """No step stays dense, in training or in the export."""

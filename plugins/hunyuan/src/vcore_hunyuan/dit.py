@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from vcore.attention import Attention, SelfAttention
 from vcore.embeddings import rope_table, timestep_features
 from vcore.layers import AddNorm, FeedForward, Fusable, PerHeadNorm
+from vcore.parallel.tensor import Colwise, Features, Heads, Rowwise, TensorPlan, feed_forward
 from vcore.parts import DiT
 from vcore_hunyuan.embedders import EPS, TIME_FEATURES, Embedder, Modulation, TokenRefiner
 from vcore_hunyuan.spec import DiTConfig
@@ -33,6 +34,14 @@ class Projections(nn.Module):
         self.qkv = nn.Linear(config.width, 3 * config.width)
         self.q_norm, self.k_norm = PerHeadNorm(heads, head_dim, EPS), PerHeadNorm(heads, head_dim, EPS)
 
+    @property
+    def features(self) -> Features:
+        return Features(self.qkv.in_features, self.q_norm.heads)
+
+    def tensor_plan(self) -> TensorPlan:
+        heads = self.features
+        return {"qkv": Colwise(heads, heads, heads), "q_norm": Heads(heads), "k_norm": Heads(heads)}
+
     def forward(self, h: Tensor, rope: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = self.qkv(h).unflatten(-1, (3, self.q_norm.heads, -1)).unbind(2)
         return self.q_norm(q, rope), self.k_norm(k, rope), v
@@ -47,6 +56,10 @@ class Stream(nn.Module):
         self.modulation, self.add_norm = Modulation(width, 6 * width), AddNorm(width, EPS)
         self.project, self.out = Projections(config), nn.Linear(width, width)
         self.ffn = FeedForward(width, config.mlp_width)
+
+    def tensor_plan(self) -> TensorPlan:
+        own = {"modulation": Colwise.gathered(self.modulation), "out": Rowwise(self.project.features)}
+        return own | feed_forward(self, "ffn.up", "ffn.down")
 
     def before(self, x: Tensor, condition: Tensor, rows: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
         """The modulated input, and the rest of the modulation for `after`."""
@@ -68,6 +81,9 @@ class DoubleBlock(nn.Module):
         super().__init__()
         self.video, self.text = Stream(config), Stream(config)
         self.attend = SelfAttention(layer, config.num_attention_heads, config.attention_head_dim)
+
+    def tensor_plan(self) -> TensorPlan:
+        return {"attend": Heads(self.video.project.features, "own_heads")}
 
     def joint_attention(self, video: Tensor, text: Tensor, rope: Tensor, attention: Attention) -> Sequence[Tensor]:
         q, k, v = (torch.cat(x, 1) for x in zip(self.video.project(video, rope), self.text.project(text), strict=True))
@@ -117,6 +133,15 @@ class SingleBlock(nn.Module):
         self.project = Projections(config)
         self.attend = SelfAttention(layer, config.num_attention_heads, config.attention_head_dim)
         self.ffn = ParallelFeedForward(width, config.mlp_width)
+
+    def tensor_plan(self) -> TensorPlan:
+        heads, hidden = self.project.features, Features(self.ffn.up.out_features)
+        return {
+            "modulation": Colwise.gathered(self.modulation),
+            "attend": Heads(heads, "own_heads"),
+            "ffn.up": Colwise(hidden),
+            "ffn.down": Rowwise(heads, hidden, by_parent=True),
+        }
 
     def forward(self, x: Tensor, condition: Tensor, rope: Tensor, attention: Attention, rows: Tensor | None) -> Tensor:
         shift, scale, gate = self.modulation(condition).float().chunk(3, -1)

@@ -3,6 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vcore.parallel.tensor import Colwise, Features, Heads, Rowwise, TensorPlan, feed_forward
 from vcore_hunyuan.spec import DiTConfig
 
 EPS = 1e-6
@@ -15,6 +16,9 @@ class Embedder(nn.Module):
     def __init__(self, features: int, hidden: int, out: int | None = None) -> None:
         super().__init__()
         self.up, self.down = nn.Linear(features, hidden), nn.Linear(hidden, out or hidden)
+
+    def tensor_plan(self) -> TensorPlan:
+        return feed_forward(self, "up", "down")
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(F.silu(self.up(x.to(self.up.weight.dtype))))
@@ -32,6 +36,10 @@ class RefinerBlock(nn.Module):
         self.attention_norm, self.ffn_norm = nn.LayerNorm(width, EPS), nn.LayerNorm(width, EPS)
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.ffn = Embedder(width, 4 * width, width)
+
+    def tensor_plan(self) -> TensorPlan:
+        heads, modulation = Features(self.out.out_features, self.heads), Colwise.gathered(self.modulation)
+        return {"": Heads(heads), "modulation": modulation, "qkv": Colwise(heads, heads, heads), "out": Rowwise(heads)}
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         gate, ffn_gate = self.modulation(condition).float().chunk(2, -1)

@@ -13,6 +13,7 @@ from vcore.checkpoint import Checkpoint
 from vcore.configs import build_from
 from vcore.errors import VcoreError
 from vcore.namemap import NameMap
+from vcore.parallel.tensor import decoder_plan
 from vcore.parts import Files, Part, Weights
 from vcore.runtime import Runtime
 from vcore.tensorfile import StoredTensor
@@ -84,7 +85,12 @@ def shortened(checkpoint: Checkpoint, module: Any, runtime: Runtime, width: int)
     # The published weights are float16, of which bfloat16 would lose three bits.
     dtype = torch.float32 if runtime.dtype == torch.float32 else torch.float16
     loading = {"names": names, "dtype": dtype, "finish": make_frequencies, "blocks": list(module.layers)}
-    return {"folder": "text_encoder", "module": module, "encodes_text": True, **loading}
+    return {
+        "folder": "text_encoder",
+        "module": module,
+        "encodes_text": True,
+        "tensor_plan": decoder_plan(module),
+    } | loading
 
 
 def clip_tokenizer() -> Part:

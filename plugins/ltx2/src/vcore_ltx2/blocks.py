@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from vcore.attention import Attention, SelfAttention
-from vcore.layers import FeedForward
-from vcore_ltx2.layers import AddRMSNorm, Gated, HeadGate, PlainAttention, RotaryNorm
+from vcore.layers import FeedForward, Gate
+from vcore.parallel.tensor import Colwise, Features, Heads, Rowwise, SpanningNorm, TensorPlan, feed_forward
+from vcore_ltx2.layers import AddRMSNorm, PlainAttention, RotaryNorm
 from vcore_ltx2.rope import Ropes
 from vcore_ltx2.spec import DiTConfig, StreamConfig
 
@@ -40,21 +41,28 @@ class _Heads(nn.Module):
 
     def __init__(self, stream: StreamConfig, heads: StreamConfig) -> None:
         super().__init__()
-        self.heads = heads.heads
+        self.heads, self.features = heads.heads, Features(heads.width, heads.heads)
         self.q_norm, self.k_norm = RotaryNorm(heads.heads, heads.head_dim), RotaryNorm(heads.heads, heads.head_dim)
-        self.gate = HeadGate(stream.width, heads.heads) if stream.gated else None
-        self.gated, self.out = Gated(), nn.Linear(heads.width, stream.width)
+        self.gate = nn.Linear(stream.width, heads.heads) if stream.gated else None
+        self.gated, self.out = Gate(sigmoid=True), nn.Linear(heads.width, stream.width)
+
+    def tensor_plan(self) -> TensorPlan:
+        heads, norm = self.features, SpanningNorm(self.features)
+        gate = {} if self.gate is None else {"gate": Colwise(Features(self.heads, self.heads))}
+        return {"": Heads(heads), "q_norm": norm, "k_norm": norm, "out": Rowwise(heads), **gate}
 
     def finish(self, read: Tensor, h: Tensor) -> Tensor:
-        if self.gate is not None:
-            read = self.gated(read, self.gate(h))
-        return self.out(read.flatten(2))
+        read = read.flatten(2)
+        return self.out(read if self.gate is None else self.gated(read, self.gate(h)))
 
 
 class OwnAttention(_Heads):
     def __init__(self, stream: StreamConfig) -> None:
         super().__init__(stream, stream)
         self.qkv = nn.Linear(stream.width, 3 * stream.width)
+
+    def tensor_plan(self) -> TensorPlan:
+        return {**super().tensor_plan(), "qkv": Colwise(*[self.features] * 3)}
 
     def forward(self, h: Tensor, rope: Tensor, attend: Attend | None) -> Tensor:
         """Without `attend`, each token reads its own value."""
@@ -70,6 +78,9 @@ class OtherAttention(_Heads):
         super().__init__(stream, heads)
         self.q, self.kv = nn.Linear(stream.width, heads.width), nn.Linear(source.width, 2 * heads.width)
         self.attend = PlainAttention()
+
+    def tensor_plan(self) -> TensorPlan:
+        return {**super().tensor_plan(), "q": Colwise(self.features), "kv": Colwise(self.features, self.features)}
 
     def keys(self, source: Tensor, rope: Tensor | None = None) -> Sequence[Tensor]:
         k, v = self.kv(source).chunk(2, -1)
@@ -124,6 +135,9 @@ class Half(nn.Module):
         self.text, self.across = OtherAttention(stream, stream, stream), OtherAttention(stream, other, config.audio)
         self.ffn = FeedForward(width, 4 * width, bias=stream.ffn_bias)
 
+    def tensor_plan(self) -> TensorPlan:
+        return feed_forward(self, "ffn.up", "ffn.down")
+
     def _prompts(self, context: Context) -> Sequence[Tensor]:
         if self.prompt_table is None:
             return context.texts
@@ -160,6 +174,9 @@ class Block(nn.Module):
             SelfAttention(layer, config.video.heads, config.video.head_dim),
             PlainAttention(),
         )
+
+    def tensor_plan(self) -> TensorPlan:
+        return {"attend": Heads(self.video.own.features, "own_heads")}
 
     def _meet(self, video: _Residual, audio: _Residual, attention: Attention) -> None:
         video_reading, video_read, video_gate = self.video.for_meeting(video)

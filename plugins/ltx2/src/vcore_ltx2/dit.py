@@ -11,6 +11,7 @@ from vcore.attention import Attention
 from vcore.embeddings import timestep_features
 from vcore.latents import VIDEO, ByStream, Latents
 from vcore.layers import AddNorm, FeedForward
+from vcore.parallel.tensor import Colwise, TensorPlan
 from vcore.parts import DiT
 from vcore_ltx2.blocks import Block, Context
 from vcore_ltx2.rope import Ropes
@@ -27,6 +28,9 @@ class TimeModulation(nn.Module):
         super().__init__()
         self.first, self.second = nn.Linear(_TIME_FEATURES, width), nn.Linear(width, width)
         self.out = nn.Linear(width, kinds * width)
+
+    def tensor_plan(self) -> TensorPlan:
+        return {"second": Colwise.gathered(self.second), "out": Colwise.gathered(self.out)}
 
     def forward(self, timesteps: Tensor) -> tuple[Tensor, Tensor]:
         """From [batch, rows], the modulation [batch, rows, kinds, width] and the embedding [batch, rows, width]."""

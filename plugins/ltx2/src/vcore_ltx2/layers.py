@@ -18,13 +18,16 @@ class RotaryNorm(Fusable):
     def __init__(self, heads: int, head_dim: int) -> None:
         super().__init__()
         self.heads, self.head_dim, self.eps = heads, head_dim, 1e-6
+        self.first_head = 0
         self.weight = nn.Parameter(torch.ones(heads * head_dim))
 
     def extra_repr(self) -> str:
         return f"{self.heads}, {self.head_dim}"
 
     def forward(self, x: Tensor, rope: Tensor | None = None) -> Tensor:
-        """[batch, tokens, width] to [batch, tokens, heads, head_dim]. `rope` is [tokens, heads, head_dim / 2, 2]."""
+        """[batch, tokens, width] to [batch, tokens, heads, head_dim]. `rope` is [tokens, heads, head_dim / 2]."""
+        if rope is not None and rope.shape[1] > self.heads:  # This rank has only some of them.
+            rope = rope.narrow(1, self.first_head, self.heads)
         if self.on_kernel:
             from vcore_ltx2 import kernels
 
@@ -32,7 +35,7 @@ class RotaryNorm(Fusable):
         y = F.rms_norm(x.float(), x.shape[-1:], self.weight.float(), self.eps).unflatten(-1, (self.heads, -1))
         if rope is None:
             return y.to(x.dtype)
-        (a, b), (cos, sin) = y.chunk(2, -1), rope.unbind(-1)
+        (a, b), cos, sin = y.chunk(2, -1), rope.cos(), rope.sin()
         return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
 
     def warm_up(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -47,17 +50,3 @@ class PlainAttention(Fusable):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return dense_attention(q, k, v, "auto" if self.on_kernel else "torch")
-
-
-class Gated(Fusable):
-    def forward(self, x: Tensor, logits: Tensor) -> Tensor:
-        """Each head of [batch, tokens, heads, head_dim] times twice the sigmoid of its logit."""
-        if self.on_kernel:
-            from vcore_ltx2 import kernels
-
-            return kernels.gated(x, logits)
-        return x * (2 * logits.sigmoid())[..., None]
-
-
-class HeadGate(nn.Linear):
-    """How much of each head's result is kept. As a subclass it escapes quantisers, which would gain nothing on it."""

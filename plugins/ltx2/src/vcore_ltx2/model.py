@@ -28,6 +28,7 @@ from vcore_ltx2.dit import FLOAT32, SIGNAL, LTX2DiT
 from vcore_ltx2.refiner import Refiner
 from vcore_ltx2.sampling import EncodeForFirstStage, FirstStage, SecondStage, first_noise
 from vcore_ltx2.spec import AUDIO, UPSCALE, LTX2Options, LTX2Request, Spec
+from vcore_ltx2.training import LTX2Trainable
 from vcore_ltx2.vae import sound, video
 
 log = logging.getLogger("vcore")
@@ -53,6 +54,7 @@ class LTX2(Model):
     options_type = LTX2Options
     options: LTX2Options
     request_type = LTX2Request
+    trainable_type = LTX2Trainable
     cache_signals = (SIGNAL,)
 
     @classmethod
@@ -135,7 +137,7 @@ class LTX2(Model):
     def working_memory(self, request: Request, runtime: Runtime) -> Mapping[str, int]:
         spec, size, request = self.spec, runtime.dtype.itemsize, cast(LTX2Request, request)
         # Estimates. The DiT holds four float32 streams, its rotary tables perhaps in two orders, and a feed-forward.
-        dit = math.prod(spec.grid(request)) * spec.dit.video.width * (4 * 4 + 2 * 6 + 10 * size)
+        dit = math.prod(spec.grid(request)) * spec.dit.video.width * (4 * 4 + 2 * 3 + 10 * size)
         states = request.max_sequence_length * spec.connectors.caption_channels * spec.connectors.text_proj_in_factor
         sizes = {
             "dit": dit,

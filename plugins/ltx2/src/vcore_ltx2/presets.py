@@ -9,7 +9,7 @@ from typing import Any
 from vcore.model import Preset
 from vcore_ltx2.spec import Spec
 
-GUIDANCE = "ltx2"
+GUIDANCE, FPS = "ltx2", 24
 FIRST_STAGE_SIZE = {"height": 512, "width": 768}
 DISTILLED_SIGMAS = (1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875)
 REFINING_SIGMAS = DISTILLED_SIGMAS[-3:]
@@ -46,7 +46,7 @@ def _full(spec: Spec) -> dict[str, Any]:
 
 def fitting(spec: Spec) -> Preset:
     crf = 18 if spec.gemma_4 else 33
-    shared = {"num_frames": 121, "fps": 24, "refine": spec.refines, "guidance": GUIDANCE, "image_crf": crf}
+    shared = {"num_frames": 121, "fps": FPS, "refine": spec.refines, "guidance": GUIDANCE, "image_crf": crf}
     if spec.distilled:
         return Preset("ltx2-distilled", {**shared, "sigmas": DISTILLED_SIGMAS})
     return Preset("ltx2-full", {**shared, **_full(spec)})

@@ -2,19 +2,20 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from vcore.checkpoint import Checkpoint
 from vcore.configs import Config, build_from
 from vcore.errors import VcoreError
 from vcore.latents import VIDEO, ByStream
 from vcore.namemap import NameMap
+from vcore.parallel.tensor import Colwise, decoder_plan
 from vcore.parts import Files, Part, Weights
 from vcore.runtime import Runtime
 from vcore.stage import Run
@@ -88,19 +89,24 @@ def parts(checkpoint: Checkpoint, config: ConnectorsConfig, runtime: Runtime) ->
     blocks = [*connectors.video_connector.transformer_blocks, *connectors.audio_connector.transformer_blocks]
     # Gemma's activations overflow float16.
     dtype = torch.bfloat16 if runtime.dtype == torch.float16 else runtime.dtype
+    loading: dict[str, Any] = {
+        "finish": _make_buffers,
+        "blocks": list(gemma.layers),
+        "tensor_plan": decoder_plan(gemma),
+    }
+    plan = {name: Colwise.gathered(x) for name, x in connectors.named_modules() if isinstance(x, nn.Linear)}
     return {
         "tokenizer": Files("tokenizer", _read_tokenizer),
-        "text_encoder": _LanguageModel(
-            "text_encoder", gemma, NameMap(), dtype, finish=_make_buffers, blocks=list(gemma.layers), encodes_text=True
+        "text_encoder": _LanguageModel("text_encoder", gemma, NameMap(), dtype, encodes_text=True, **loading),
+        "connectors": bundled(
+            Weights("connectors", connectors, dtype=dtype, blocks=blocks, tensor_plan=plan), checkpoint
         ),
-        "connectors": bundled(Weights("connectors", connectors, dtype=dtype, blocks=blocks), checkpoint),
     }
 
 
-def _encode(text: str, what: str, run: Run) -> ByStream[Tensor]:
-    """[1, max_sequence_length, features] for each stream."""
-    tokenizer, gemma, connectors = map(run.part, TEXT_PARTS)
-    limit, device = cast(LTX2Request, run.request).max_sequence_length, run.runtime.device
+def encode_text(text: str, what: str, part: Callable[[str], Any], limit: int, device: torch.device) -> ByStream[Tensor]:
+    """[1, limit, features] for each stream."""
+    tokenizer, gemma, connectors = map(part, TEXT_PARTS)
     ids = tokenizer(text.strip(), verbose=False).input_ids
     if len(ids) > limit:
         log.warning(f"the {what} has {len(ids)} tokens and was cut to max_sequence_length, {limit}: {text[:40]!r}...")
@@ -115,4 +121,5 @@ def _encode(text: str, what: str, run: Run) -> ByStream[Tensor]:
 
 
 def encode_prompts(texts: Mapping[str, str], run: Run) -> list[ByStream[Tensor]]:
-    return [_encode(text, what, run) for what, text in texts.items()]
+    limit = cast(LTX2Request, run.request).max_sequence_length
+    return [encode_text(text, what, run.part, limit, run.runtime.device) for what, text in texts.items()]

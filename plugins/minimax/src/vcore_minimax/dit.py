@@ -1,6 +1,6 @@
 """MiniMax-H3's diffusion transformer: one sequence of video, conditions, audio and text under one attention.
 
-The residual stream is float32 [1, tokens, width]. Ranks share the video's tokens, and each has all the others.
+The residual stream is float32 [1, tokens, width]. Each rank has a share of the video's tokens, and one of the others.
 """
 
 import functools
@@ -16,6 +16,7 @@ from vcore.attention import Attention, SelfAttention
 from vcore.dense import dense_attention
 from vcore.latents import VIDEO, ByStream, Latents, Sigmas
 from vcore.layers import PerHeadNorm
+from vcore.parallel.tensor import Colwise, Features, Heads, Rowwise, TensorPlan, feed_forward
 from vcore.parts import DiT
 from vcore_minimax.layers import AddRMSNorm, Gain, SwiGLU, rotation
 from vcore_minimax.layout import Condition, Layout
@@ -57,6 +58,20 @@ class _Layer(nn.Module):
         self.q_norm, self.k_norm = (PerHeadNorm(heads, head_dim, config.qk_norm_eps) for _ in range(2))
         self.ffn = SwiGLU(width, config.ffn_dim, bias=False)
 
+    @property
+    def features(self) -> Features:
+        return Features(self.out.in_features, self.q_norm.heads)
+
+    def tensor_plan(self) -> TensorPlan:
+        heads = self.features
+        own = {
+            "qkv": Colwise(heads, heads, heads),
+            "q_norm": Heads(heads),
+            "k_norm": Heads(heads),
+            "out": Rowwise(heads),
+        }
+        return own | feed_forward(self, "ffn.gate", "ffn.value", "ffn.down")
+
     def project(
         self, h: Tensor, rope: Tensor | None = None, order: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -77,7 +92,10 @@ class RefinerBlock(_Layer):
 class Block(_Layer):
     def __init__(self, config: DiTConfig, layer: int) -> None:
         super().__init__(config)
-        self.attend = SelfAttention(layer, config.num_attention_heads, config.attention_head_dim)
+        self.attend = SelfAttention(layer, config.num_attention_heads, config.attention_head_dim, shares_text=True)
+
+    def tensor_plan(self) -> TensorPlan:
+        return {**super().tensor_plan(), "attend": Heads(self.features, "own_heads")}
 
     def forward(self, x: Tensor, table: Tensor, context: Context, attention: Attention) -> Tensor:
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = table.split(1)
@@ -139,7 +157,7 @@ class MiniMaxDiT(DiT):
 
         def own(x: Tensor) -> Tensor:
             x = x.to(text.device)
-            return torch.cat([attention.enter(x[:video_tokens], 0), x[video_tokens:]])
+            return torch.cat([attention.enter(x[:video_tokens], 0), attention.enter_text(x[video_tokens:], 0)])
 
         rates = 1 / config.rope_theta ** (torch.arange(config.rope_freq_dim) / config.rope_freq_dim)
         angles = (own(layout.positions)[..., None] * rates.to(text.device)).flatten(1)
@@ -152,8 +170,9 @@ class MiniMaxDiT(DiT):
 
     def _embedded(self, x: Latents, context: Context, attention: Attention) -> _Sequence:
         video = self.video_in(attention.enter(patches(x[VIDEO]).flatten(0, 2)[None]))
-        joint = torch.cat([video, context.given, self.audio_in(x[AUDIO].flatten(1, 2)), context.text], 1)
-        return _Sequence(joint, video.shape[1])
+        others = [context.given, self.audio_in(x[AUDIO].flatten(1, 2)), context.text]
+        others = others if attention.ranks.size == 1 else [attention.enter_text(torch.cat(others, 1))]
+        return _Sequence(torch.cat([video, *others], 1), video.shape[1])
 
     def _blocks(self, sequence: _Sequence, tables: Tables, context: Context, attention: Attention) -> Latents:
         signals = {}
@@ -169,7 +188,7 @@ class MiniMaxDiT(DiT):
         self.prepare([sigmas])
         tables, gain = self.modulation.tables(sigmas, x[VIDEO].device), self.head_norm()
         hidden = self._blocks(self._embedded(x, context, attention), tables, context, attention)
-        audio = hidden[_OTHERS].narrow(1, context.given.shape[1], 2 * x[AUDIO].shape[2])
+        audio = attention.leave_text(hidden[_OTHERS]).narrow(1, context.given.shape[1], 2 * x[AUDIO].shape[2])
         audio = self.audio_out(self._normed(audio, gain, tables.head, Row.AUDIO))
         video = attention.leave(self.video_out(self._normed(hidden[VIDEO], gain, tables.head, Row.VIDEO)))
         video = video.view(*attention.plan.case.geometry.grid, -1, PATCH, PATCH).permute(3, 0, 1, 4, 2, 5)

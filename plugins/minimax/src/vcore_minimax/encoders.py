@@ -15,6 +15,7 @@ from vcore.checkpoint import Checkpoint
 from vcore.configs import build_from
 from vcore.errors import VcoreError
 from vcore.namemap import NameMap, Rule
+from vcore.parallel.tensor import decoder_plan, feed_forward
 from vcore.parts import Files, Part, Weights
 from vcore.tokens import token_batch
 
@@ -106,8 +107,12 @@ def qwen(checkpoint: Checkpoint, width: int) -> Part:
     unused = [f"model.language_model.layers.{layer}.*" for layer in range(LAYERS, len(language.layers))]
     language.layers, language.norm = language.layers[:LAYERS], nn.Identity()
     names = NameMap(Rule("{tower}", "model.{tower}"), unused=[*unused, "model.language_model.norm.*", "lm_head.*"])
-    blocks = list(language.layers)
-    return Weights("text_encoder", module, names, finish=_make_frequencies, blocks=blocks, encodes_text=True)
+    blocks, plan = list(language.layers), decoder_plan(module, "language_model.")
+    for number in range(len(module.visual.blocks)):
+        plan |= feed_forward(module, *(f"visual.blocks.{number}.mlp.linear_fc{layer}" for layer in (1, 2)))
+    return Weights(
+        "text_encoder", module, names, finish=_make_frequencies, blocks=blocks, encodes_text=True, tensor_plan=plan
+    )
 
 
 def encode(pieces: Sequence[str | Sight], tokenizer: Any, encoder: Any, device: torch.device) -> Prompt:

@@ -3,12 +3,13 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal, cast
 
 from vcore.attention import Geometry
 from vcore.checkpoint import Checkpoint
 from vcore.decoding import Decode
-from vcore.errors import Problem
+from vcore.errors import Problem, VcoreError
 from vcore.latents import VIDEO
 from vcore.model import Model, Preset, SizeRule
 from vcore.options import Options
@@ -17,6 +18,7 @@ from vcore.request import Request
 from vcore.runtime import Runtime
 from vcore.sampling import EncodeVideo, Noise
 from vcore.stage import Stage
+from vcore.transform import make_transform
 from vcore_minimax import dit, encoders, inputs, names, original, presets, references
 from vcore_minimax.conditioning import EncodeConditions, EncodePrompts
 from vcore_minimax.denoiser import DenoiseBoth
@@ -32,6 +34,7 @@ from vcore_minimax.spec import (
     audio_length,
     latent_frames,
 )
+from vcore_minimax.training import MiniMaxTrainable
 from vcore_minimax.vae import audio, decoder, encoder
 from vcore_minimax.vae.tiles import TILE
 
@@ -45,11 +48,20 @@ class MiniMax(Model):
     options_type = MiniMaxOptions
     options: MiniMaxOptions
     request_type = MiniMaxRequest
+    trainable_type = MiniMaxTrainable
     cache_signals = (dit.SIGNAL,)
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
         return checkpoint.index.get("_class_name") in ("MiniMaxH3ModularPipeline", "MiniMaxH3Pipeline")
+
+    @classmethod
+    def fast(cls, runtime: Runtime) -> Mapping[str, Any] | None:
+        with suppress(VcoreError):  # The quantisers may not be installed.
+            for name in ("fp8", "int8"):
+                if make_transform(name).fast(runtime) is not None:
+                    return {"decoder_precision": name}
+        return None
 
     def __init__(self, checkpoint: Checkpoint, options: Options | None = None) -> None:
         super().__init__(checkpoint, options)
@@ -112,8 +124,8 @@ class MiniMax(Model):
     def working_memory(self, request: Request, runtime: Runtime) -> Mapping[str, int]:
         geometry, config, itemsize = self.geometry(request), self.spec.dit, runtime.dtype.itemsize
         # The first float32 stream and a block's own two, its modulated input, and the wider of its branches:
-        # qkv, two normed tensors, VSA's gate and the result, or the two halves of the feed-forward layer.
-        widest = max(7 * geometry.heads * geometry.head_dim, 2 * config.ffn_dim)
+        # qkv, two normed tensors, VSA's gate and the result, or the feed-forward layer's two halves and their product.
+        widest = max(7 * geometry.heads * geometry.head_dim, 3 * config.ffn_dim)
         token = config.hidden_size * (3 * 4 + itemsize) + widest * itemsize
         blocks = (math.prod(geometry.grid) + geometry.text_length) * token
         frames = request.num_frames if self.spec.task == "ref2va" or request.video else 1
@@ -149,10 +161,11 @@ class MiniMax(Model):
         if self.spec.is_original:
             folder, maps = original.VAE_FOLDER, (names.ORIGINAL_ENCODER, names.ORIGINAL_DECODER)
             kind = functools.partial(original.InterleavedWeights, heads=config.decoder_num_attention_heads)
+        blocks = {"blocks": list(vit.blocks), "transform": self.options.decoder_precision}
         dtype, finish = self.options.decoder_dtype(runtime), decoder.MiniMaxDecoder.finish
         return {
             "encoder": Weights(folder, encoder.build(config), maps[0], self.options.encoder_dtype()),
-            "decoder": kind(folder, vit, maps[1], dtype, decoder.FLOAT32, finish, blocks=list(vit.blocks)),
+            "decoder": kind(folder, vit, maps[1], dtype, decoder.FLOAT32, finish, **blocks),
         }
 
     def parts(self, runtime: Runtime) -> Mapping[str, Part]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from vcore.attention import Attention, SelfAttention
 from vcore.embeddings import rope_table, timestep_features
 from vcore.layers import AddNorm, CrossAttention, FeedForward, PerHeadNorm
+from vcore.parallel.tensor import Colwise, Features, Heads, Rowwise, TensorPlan, feed_forward
 from vcore.parts import DiT
 from vcore_stepvideo.spec import DiTConfig
 
@@ -68,6 +69,19 @@ class Block(nn.Module):
         self.cross_attend = CrossAttention(heads, head_dim)
 
         self.ffn = FeedForward(width, 4 * width, bias=False)
+
+    def tensor_plan(self) -> TensorPlan:
+        """The fused projections hold each head's parts together."""
+        heads, pairs, triples = (Features(count * self.out.out_features, self.heads) for count in (1, 2, 3))
+        return {
+            "qkv": Colwise(triples),
+            "cross_q": Colwise(heads),
+            "cross_kv": Colwise(pairs),
+            **dict.fromkeys(["", "q_norm", "k_norm", "cross_q_norm", "cross_k_norm", "cross_attend"], Heads(heads)),
+            "attend": Heads(heads, "own_heads"),
+            **dict.fromkeys(["out", "cross_out"], Rowwise(heads)),
+            **feed_forward(self, "ffn.up", "ffn.down"),
+        }
 
     def self_attention(self, h: Tensor, rope: Tensor, attention: Attention) -> Tensor:
         q, k, v = self.qkv(h).unflatten(-1, (self.heads, 3, -1)).unbind(3)
@@ -130,6 +144,9 @@ class StepVideoDiT(DiT):
 
     def repeated_blocks(self) -> Sequence[nn.Module]:
         return list(self.blocks)
+
+    def tensor_plan(self) -> TensorPlan:
+        return {name: Colwise.gathered(getattr(self, name)) for name in ("time_out", "time_modulation")}
 
     def context(self, llm: Tensor, clip: Tensor, lengths: Sequence[int] | None = None) -> Context:
         """From Step-LLM's and CLIP's [batch, tokens, channels]. If `llm` is padded, `lengths` counts its real tokens.

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vcore.parallel.tensor import Colwise, Features, Heads, Rowwise, TensorPlan
 from vcore_stepvideo.spec import LLMConfig
 
 
@@ -31,10 +32,17 @@ class Block(nn.Module):
         super().__init__()
         width, hidden = config.hidden_size, config.ffn_hidden_size + -config.ffn_hidden_size % 256
         self.heads, self.groups = config.num_attention_heads, config.num_attention_groups
+        self.first_head = 0
         self.attention_norm, self.ffn_norm = (nn.RMSNorm(width, config.layernorm_epsilon) for _ in range(2))
         self.qkv = nn.Linear(width, width + 2 * self.groups * width // self.heads, False)
         self.out = nn.Linear(width, width, False)
         self.up, self.down = nn.Linear(width, 2 * hidden, False), nn.Linear(hidden, width, False)
+
+    def tensor_plan(self) -> TensorPlan:
+        width, hidden = self.out.out_features, Features(self.down.in_features)
+        queries, pairs = Features(width, self.groups), Features(self.qkv.out_features - width, self.groups)
+        attention = {"": Heads(queries, "heads", "groups"), "qkv": Colwise(queries, pairs), "out": Rowwise(queries)}
+        return attention | {"up": Colwise(hidden, hidden), "down": Rowwise(hidden)}
 
     def attend(self, qkv: Tensor, bias: Tensor) -> Tensor:
         """One text's attention. It is in float32, since the bias would lose too much in 16 bits."""
@@ -42,7 +50,8 @@ class Block(nn.Module):
         q = qkv[:, :width].float().unflatten(1, (self.heads, -1))
         kv = qkv[:, width:].float().unflatten(1, (self.groups, 2, -1))
         k, v = kv.repeat_interleave(self.heads // self.groups, 1).unbind(2)
-        scores = torch.einsum("qhd,khd->hqk", q, k) * q.shape[-1] ** -0.5 + bias[:, :tokens, :tokens]
+        bias = bias[self.first_head : self.first_head + self.heads, :tokens, :tokens]
+        scores = torch.einsum("qhd,khd->hqk", q, k) * q.shape[-1] ** -0.5 + bias
         return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1).to(qkv.dtype)
 
     def forward(self, x: Tensor, lengths: list[int], bias: Tensor) -> Tensor:
@@ -59,6 +68,9 @@ class StepLLM(nn.Module):
         self.heads = config.num_attention_heads
         self.embedding = nn.Embedding(config.padded_vocab_size, config.hidden_size)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.num_layers))
+
+    def tensor_plan(self) -> TensorPlan:
+        return {"embedding": Colwise.gathered(self.embedding)}
 
     def forward(self, texts: Sequence[Sequence[int]]) -> list[Tensor]:
         """Each text's float32 [tokens, width]. Joined without padding, they take one pass over the weights."""

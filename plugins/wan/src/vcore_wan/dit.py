@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from vcore.attention import Attention, Geometry, QKNorm, SelfAttention
 from vcore.embeddings import rope_table, timestep_features
 from vcore.layers import AddNorm, CrossAttention, FeedForward, HeadNorm
+from vcore.parallel.tensor import Colwise, Features, Heads, Rowwise, SpanningNorm, TensorPlan, feed_forward
 from vcore.parts import DiT
 from vcore_wan.spec import DiTConfig
 
@@ -42,6 +43,10 @@ class KeysValues(nn.Module):
         self.kv = nn.Linear(config.width, 2 * config.width)
         self.norm = HeadNorm(config.num_attention_heads, config.attention_head_dim, config.eps)
 
+    def tensor_plan(self) -> TensorPlan:
+        heads = Features(self.kv.in_features, self.norm.heads)
+        return {"kv": Colwise(heads, heads), "norm": SpanningNorm(heads)}
+
     def forward(self, tokens: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         if self in context.cache:
             return context.cache[self]
@@ -56,7 +61,7 @@ class Block(nn.Module):
     def __init__(self, config: DiTConfig, layer: int) -> None:
         super().__init__()
         width, heads, head_dim, eps = config.width, config.num_attention_heads, config.attention_head_dim, config.eps
-        self.modulation = nn.Parameter(torch.randn(1, 6, width) / width**0.5)
+        self.modulation = nn.Parameter(torch.normal(0, width**-0.5, (1, 6, width)))
         self.add_norm = AddNorm(width, eps)
 
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
@@ -71,6 +76,18 @@ class Block(nn.Module):
         self.cross_attend = CrossAttention(heads, head_dim)
 
         self.ffn = FeedForward(width, config.ffn_dim)
+
+    def tensor_plan(self) -> TensorPlan:
+        heads = Features(self.out.out_features, self.attend.heads)
+        return {
+            "qkv": Colwise(heads, heads, heads),
+            "cross_q": Colwise(heads),
+            **dict.fromkeys(["q_norm", "k_norm", "cross_q_norm"], SpanningNorm(heads)),
+            "attend": Heads(heads, "own_heads"),
+            "cross_attend": Heads(heads),
+            **dict.fromkeys(["out", "cross_out"], Rowwise(heads)),
+            **feed_forward(self, "ffn.up", "ffn.down"),
+        }
 
     def self_attention(self, h: Tensor, rope: Tensor, attention: Attention) -> Tensor:
         q, k, v = self.qkv(h).unflatten(-1, (3, self.q_norm.heads, -1)).unbind(2)
@@ -124,12 +141,15 @@ class WanDiT(DiT):
         self.text = FeedForward(config.text_dim, width, width)
         self.image = ImageEmbedding(config.image_dim, width, config.pos_embed_seq_len) if config.image_dim else None
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.num_layers))
-        self.modulation = nn.Parameter(torch.randn(1, 2, width) / width**0.5)
+        self.modulation = nn.Parameter(torch.normal(0, width**-0.5, (1, 2, width)))
         self.add_norm = AddNorm(width, config.eps)
         self.head = nn.Linear(width, config.out_channels * math.prod(config.patch_size))
 
     def repeated_blocks(self) -> Sequence[nn.Module]:
         return list(self.blocks)
+
+    def tensor_plan(self) -> TensorPlan:
+        return {name: Colwise.gathered(getattr(self, name)) for name in ("time_out", "time_modulation")}
 
     def context(self, text: Tensor, image: Tensor | None = None) -> Context:
         """From UMT5's [batch, tokens, text_dim], unpadded or zero-padded, and CLIP's [batch, tokens, image_dim]."""

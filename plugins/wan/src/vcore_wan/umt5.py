@@ -9,6 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from vcore.configs import Config
+from vcore.parallel.tensor import Colwise, Features, Rowwise, TensorPlan, feed_forward
 
 
 class UMT5Config(Config):
@@ -48,6 +49,11 @@ class BiasedAttention(nn.Module):
         self.o = nn.Linear(inner, config.d_model, False)
         self.relative_attention_bias = _table(config.relative_attention_num_buckets, config.num_heads)
 
+    def tensor_plan(self) -> TensorPlan:
+        count = self.relative_attention_bias.embedding_dim
+        heads, bias = Features(self.o.in_features, count), Colwise(Features(count, count))
+        return {**dict.fromkeys("qkv", Colwise(heads)), "relative_attention_bias": bias, "o": Rowwise(heads)}
+
     def forward(self, x: Tensor, buckets: Tensor) -> Tensor:
         q, k, v = (layer(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for layer in (self.q, self.k, self.v))
         logits = q @ k.mT + self.relative_attention_bias(buckets).permute(2, 0, 1)
@@ -59,6 +65,9 @@ class GatedFeedForward(nn.Module):
         super().__init__()
         self.wi_0, self.wi_1 = (nn.Linear(config.d_model, config.d_ff, False) for _ in range(2))
         self.wo = nn.Linear(config.d_ff, config.d_model, False)
+
+    def tensor_plan(self) -> TensorPlan:
+        return feed_forward(self, "wi_0", "wi_1", "wo")
 
     def forward(self, x: Tensor) -> Tensor:
         return self.wo(F.gelu(self.wi_0(x), approximate="tanh") * self.wi_1(x))
@@ -90,6 +99,9 @@ class UMT5(nn.Module):
     def __init__(self, config: UMT5Config) -> None:
         super().__init__()
         self.config, self.shared, self.encoder = config, _table(config.vocab_size, config.d_model), Stack(config)
+
+    def tensor_plan(self) -> TensorPlan:
+        return {"shared": Colwise.gathered(self.shared)}
 
     def forward(self, ids: Tensor) -> Tensor:
         """[batch, tokens], with no padding, to [batch, tokens, d_model]."""
