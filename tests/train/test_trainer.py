@@ -17,9 +17,9 @@ from tests.helpers import edit_json, error
 from tests.parallel.ranks import on_ranks
 from tests.train import runs
 from vcore_train import checkpoints
-from vcore_train.batches import Order
 from vcore_train.config import Optimizer
 from vcore_train.optimiser import learning_rate
+from vcore_train.order import Order
 from vcore_train.trainer import Trainer
 
 EVERYTHING = {
@@ -192,7 +192,7 @@ def test_captions_drop_anew_at_each_step_for_the_empty_prompt(tiny, tmp_path):
     trainer = runs.trainer_of(tiny(), tmp_path, caption_dropout=0.25, steps=200)
     texts = [batch.condition[0]["text_embedding"] for [batch] in trainer.batches.of(range(1, 201))]
     dropped = [text for text in texts if len(text) != 3]
-    empty = vcore.Pipeline(tiny(), device="cpu").part("text_encoder")(torch.tensor([[1]])).last_hidden_state[0]
+    empty = vcore.Pipeline(tiny(), device="cpu").part("text_encoder")(torch.tensor([[1]]))[0]
     assert 30 < len(dropped) < 70 and torch.equal(dropped[0], empty)
 
 

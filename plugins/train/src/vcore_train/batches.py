@@ -1,14 +1,13 @@
-"""Which rows each step takes, and their way to the device."""
+"""The way of each step's rows to the device."""
 
+import dataclasses
 import functools
-import math
 from collections import deque
-from collections.abc import Generator, Hashable, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
 from vcore.latents import VIDEO
 from vcore.trainable import LATENT, STATE_TIMESTEPS, STATES, THUMBNAILS, Row
@@ -23,38 +22,11 @@ _STEPS_AHEAD = 2
 _CACHE_BYTES = 1 << 30
 
 
-class Order:
-    """An epoch shuffles each bucket of equal shapes into batches, and then the batches.
-
-    A bucket's last batch is filled up from its first, so that no row is left out.
-    """
-
-    def __init__(self, keys: Sequence[Hashable], batch_size: int, seed: int) -> None:
-        buckets: dict[Hashable, list[int]] = {}
-        for index, key in enumerate(keys):
-            buckets.setdefault(key, []).append(index)
-        self._buckets, self._size, self._seed = [torch.tensor(rows) for rows in buckets.values()], batch_size, seed
-        self.steps_an_epoch = sum(math.ceil(len(rows) / batch_size) for rows in self._buckets)
-        self._epoch = functools.lru_cache(maxsize=1)(self._shuffled)
-
-    def _shuffled(self, epoch: int) -> Tensor:
-        generator, batches = generator_for(self._seed, "order", epoch), []
-        for rows in self._buckets:
-            places = torch.arange(math.ceil(len(rows) / self._size) * self._size) % len(rows)
-            batches.append(rows[torch.randperm(len(rows), generator=generator)[places]].view(-1, self._size))
-        return torch.cat(batches)[torch.randperm(self.steps_an_epoch, generator=generator)]
-
-    def rows(self, step: int) -> list[int]:
-        epoch, place = divmod(step - 1, self.steps_an_epoch)
-        return self._epoch(epoch)[place].tolist()
-
-
 class Batches:
     """Reads a few steps ahead on a thread. `empty` and `negative` are those prompts' columns, on the device."""
 
     def __init__(self, job: "Job", empty: Row | None, negative: Row | None) -> None:
         self._job, self._empty, self._negative, self._device = job, empty, negative, job.runtime.device
-        self._order = Order(job.shapes, job.config.batch_size, job.config.seed)
         self._share = job.config.batch_size // job.ranks.samples.size
         self._first = self._share * job.ranks.samples.rank
         self._cache: dict[int, Row] = {}
@@ -82,11 +54,13 @@ class Batches:
         return row
 
     def _read(self, step: int) -> tuple[tuple[int, ...], list[Row]]:
-        indices = self._order.rows(step)[self._first :][: self._share]
+        indices = self._job.order.rows(step)[self._first :][: self._share]
         with self._job.runtime.current():
             return self._job.shapes[indices[0]], [self._row(index) for index in indices]
 
-    def _batch(self, step: int, shape: tuple[int, ...], stored: Sequence[Row], first: int) -> Batch:
+    def _batch(
+        self, step: int, shape: tuple[int, ...], stored: Sequence[Row], first: int, dropout: bool = True
+    ) -> Batch:
         config, places = self._job.config, range(first, first + len(stored))
         own, trainable = self._job.method.columns, self._job.trainable
         rows = [{n: x.to(self._device, non_blocking=True) for n, x in row.items() if n not in own} for row in stored]
@@ -96,7 +70,8 @@ class Batches:
             for name, column in trainable.stream_columns.items():
                 others[name] = trainable.normalise_stream(name, torch.stack([row.pop(column) for row in rows]).float())
         placed = zip(rows, places, strict=True)
-        rows = [dict(after_dropout(row, self._empty, trainable, config, step, place)) for row, place in placed]
+        if dropout:
+            rows = [dict(after_dropout(row, self._empty, trainable, config, step, place)) for row, place in placed]
         return Batch(
             step,
             latents,
@@ -110,6 +85,12 @@ class Batches:
             others,
             {name: x.shape[1:] for name, x in others.items()} or self._other_shapes(shape),
         )
+
+    def fixed(self, index: int, draw: int) -> Batch:
+        """A row by itself and without dropout. Its noise depends on `draw`, and on no step of the run."""
+        batch = self._batch(1, self._job.shapes[index], [self._row(index)], 0, dropout=False)
+        own, shared = (generator_for(self._job.config.seed, "held out", index, draw, x) for x in ("sample", "shared"))
+        return dataclasses.replace(batch, generators=(own,), shared=shared)
 
     def of(self, steps: range) -> Generator[list[Batch], None, None]:
         """For each step, this rank's parts of its batch."""

@@ -1,7 +1,8 @@
 """How a DiT's repeated blocks run in training: on weights made for the call, compiled, and recomputed."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -9,33 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils import checkpoint
 
-from vcore.attention import SelfAttention
-
-Slot = tuple[nn.Module, str, str]
-"""A parameter's module, its name there, and its name in the DiT."""
-Derive = Callable[[str, Tensor], Tensor]
-"""From a parameter's name and value to the tensor that is computed with."""
-
-
-def slots_of(modules: Mapping[str, nn.Module]) -> list[Slot]:
-    return [
-        (module, name, f"{prefix}.{name}".lstrip("."))
-        for prefix, module in modules.items()
-        for name, _ in module.named_parameters(recurse=False)
-    ]
-
-
-@contextmanager
-def derived(slots: Sequence[Slot], derive: Derive) -> Iterator[None]:
-    """Stand derived tensors in for parameters. Gradients flow back through `derive`."""
-    own: list[Any] = [module._parameters[name] for module, name, _ in slots]
-    try:
-        for (module, name, whole), parameter in zip(slots, own, strict=True):
-            module._parameters[name] = derive(whole, parameter)  # type: ignore[assignment]
-        yield
-    finally:
-        for (module, name, _), parameter in zip(slots, own, strict=True):
-            module._parameters[name] = parameter
+from vcore.attention import Attention, QKNorm, SelfAttention
+from vcore_train.recomputation import Recomputation
+from vcore_train.working import WorkingWeights
 
 
 class _Attention(SelfAttention):
@@ -43,8 +20,15 @@ class _Attention(SelfAttention):
 
     mode: AbstractContextManager[Any] = nullcontext()
 
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, hidden: Tensor | None, attention: Attention, norm: QKNorm | None = None
+    ) -> Tensor:
+        if norm and torch.is_grad_enabled():  # Compiled, the norm and the rotation are one pass instead of four.
+            (q, k), norm = norm(q, k), None
+        return self._attend(q, k, v, hidden, attention, norm)
+
     @torch.compiler.disable
-    def forward(self, *inputs: Any) -> Tensor:
+    def _attend(self, *inputs: Any) -> Tensor:
         with self.mode:
             return super().forward(*inputs)
 
@@ -80,26 +64,42 @@ def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(forward, options={"triton.mix_order_reduction": False})
 
 
-def take_over(block: nn.Module, prefix: str, derive: Derive, compile: bool, checkpointing: str) -> None:
-    """Passes without gradients are neither compiled nor recomputed, and may take inference's fused kernels."""
-    slots, plain = slots_of(dict(block.named_modules(prefix=prefix))), type(block).forward
+def _take_over(
+    blocks: Sequence[nn.Module], index: int, weights: WorkingWeights, compile: bool, recomputation: Recomputation
+) -> None:
+    block, count = blocks[index], len(blocks)
+    plain, offloaded = type(block).forward, recomputation.offloaded
     layers: list[Any] = [layer for layer in block.modules() if type(layer) is SelfAttention]
     for layer in layers:
         layer.__class__ = _Attention
-    selective = checkpointing == "selective" and len(layers) == 1
+    selective = recomputation.mode == "selective" and len(layers) == 1
     contexts = functools.partial(_keeping_attention, layers[0]) if selective else checkpoint.noop_context_fn
 
-    def run(*inputs: Any, **keywords: Any) -> Any:
-        with derived(slots, derive):
-            return (_compiled(plain) if compile and torch.is_grad_enabled() else plain)(block, *inputs, **keywords)
-
     def forward(*inputs: Any, **keywords: Any) -> Any:
-        if checkpointing == "none" or not torch.is_grad_enabled():
+        passes = itertools.count()
+
+        def run(*inputs: Any, **keywords: Any) -> Any:
+            with weights.in_block(index, backwards=next(passes) > 0):
+                return (_compiled(plain) if compile and torch.is_grad_enabled() else plain)(block, *inputs, **keywords)
+
+        if not torch.is_grad_enabled():
             return run(*inputs, **keywords)
-        on_host = torch.autograd.graph.save_on_cpu(pin_memory=True) if checkpointing == "offload" else nullcontext()
-        with on_host:
+        if compile and inputs and isinstance(x := inputs[0], Tensor) and x.is_floating_point() and not x.requires_grad:
+            inputs = x.detach().requires_grad_(), *inputs[1:]  # Or a LoRA's first block would be compiled apart.
+        if recomputation.spares(index, count):
+            with recomputation.sparing():
+                return run(*inputs, **keywords)
+        with offloaded.saving(inputs) if offloaded else nullcontext():
             return checkpoint.checkpoint(
                 run, *inputs, use_reentrant=False, preserve_rng_state=False, context_fn=contexts, **keywords
             )
 
     block.forward = forward
+
+
+def take_over(
+    blocks: Sequence[nn.Module], weights: WorkingWeights, compile: bool, recomputation: Recomputation
+) -> None:
+    """Passes without gradients are neither compiled nor recomputed, and may take inference's fused kernels."""
+    for index in range(len(blocks)):
+        _take_over(blocks, index, weights, compile, recomputation)

@@ -33,7 +33,7 @@ VERSION = 2
 RECORD, _INDEX = "state.json", ".metadata"
 _PACKAGE = "torch.distributed.checkpoint"
 _HARMLESS = {
-    "torch": {"Size", "float32"},
+    "torch": {"Size", "float32", "uint8"},
     "torch.serialization": {"_get_layout"},
     f"{_PACKAGE}.filesystem": {"_StorageInfo"},
     f"{_PACKAGE}.metadata": {"Metadata", "MetadataIndex", "StorageMeta", "_MEM_FORMAT_ENCODING"}

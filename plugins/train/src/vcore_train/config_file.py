@@ -18,7 +18,9 @@ MAX_DEPTH = 16
 # `attention: vsa` names a backend, and `attention.sparsity: 0.8` sets its option.
 _NAMED = ("model", "method", "attention")
 # Where one of these is given several times, all its values count.
-_LISTS = (("data",), ("validation", "prompts"), ("lora", "targets"))
+_LISTS = (("data",), ("validation", "prompts"), ("lora", "targets"), ("lora", "start"))
+# Giving one of a pair undoes the other.
+_ALTERNATIVES = (("steps", "epochs"), ("repeats", "weights"))
 
 
 def key_of(name: str) -> Key:
@@ -34,6 +36,9 @@ def _apply(values: dict[str, Any], pairs: Iterable[tuple[str, Any]], where: str)
         if all(given) and any(value != given[0] for value in given):
             joined = [item for value in given for item in listed(value)]
             settings = [(key, joined if key == name else value) for key, value in settings]
+    for one, other in (*_ALTERNATIVES, *(pair[::-1] for pair in _ALTERNATIVES)):
+        if any(key == (one,) and value for key, value in settings):
+            values.pop(other, None)
     override(values, settings, where, _NAMED[1:])
 
 
@@ -85,14 +90,18 @@ def _assignment(assignment: str) -> tuple[str, Any]:
         raise VcoreError(f"the value of {key} is not a valid list or mapping: {text!r:.80}") from None
 
 
-def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+def load_config(
+    path: Path | None, overrides: Sequence[str] = (), flags: Mapping[str, Any] = {}, defaults: Mapping[str, Any] = {}
+) -> Config:
     values: dict[str, Any] = {}
+    _apply(values, defaults.items(), "the defaults")
     try:
-        _merge(values, user_path(path), [])
+        if path:
+            _merge(values, user_path(path), [])
     except RecursionError:
         raise VcoreError(f"{path} is nested too deeply") from None
-    _apply(values, map(_assignment, overrides), "the command line")
-    return Config.parse(_without_blanks(values, Config.model_fields), str(path))
+    _apply(values, [*flags.items(), *map(_assignment, overrides)], "the command line")
+    return Config.parse(_without_blanks(values, Config.model_fields), str(path or "the command line"))
 
 
 def save_config(config: Config, path: Path) -> None:

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,12 +27,16 @@ from vcore_train import folders
 from vcore_train.adapter import Adapter
 from vcore_train.network import DiTNetwork
 from vcore_train.ranks import whole
+from vcore_train.roles import RoleModel
 
 SHARD_BYTES = 5 << 30
 WEIGHTS, LORA = "diffusion_pytorch_model", "pytorch_lora_weights.safetensors"
 SETTINGS, CONTENTS = "vcore.json", ".vcore-files.json"
 _CONTENTS_VERSION = _LORA_VERSION = 1
 _LEAST_BYTES_TO_LINK = 16 << 20
+
+Experts = Mapping[DiTNetwork, Mapping[str, Tensor]]
+"""The networks of the exported role, and the values of what each trains."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Description:
     expert: int | None
     changed: dict[str, Any]
     """The settings in which it differs from its base. A LoRA records these, and so also suits the base's kin."""
+    trigger: str | None = None
 
     def write(self, folder: Path) -> None:
         for name, data in self.files.items():
@@ -55,7 +60,8 @@ def base_files(checkpoint: Checkpoint, parts: set[str], *trained: str) -> list[P
     """What the export takes over unchanged, relative to the checkpoint."""
     if checkpoint.layout.configs:
         raise VcoreError(
-            f"an export takes over its model's files, so training needs {checkpoint.name} in diffusers' layout"
+            f"a full export takes over its model's files, so it needs {checkpoint.name} in diffusers' layout. "
+            "A LoRA alone does not"
         )
     root = checkpoint.folder
     parts = parts | {name for name in checkpoint.index if (root / name).is_dir() and name.isidentifier()}
@@ -148,9 +154,9 @@ def write_shards(folder: Path, tensors: Iterator[tuple[str, Tensor]], limit: int
     (folder / f"{WEIGHTS}.safetensors.index.json").write_text(text)
 
 
-def lora_name(network: DiTNetwork) -> str:
+def lora_name(role: RoleModel, name: str = LORA) -> str:
     """That of `student_2` ends in _2."""
-    return LORA.replace(".", f"{network.role.name.removeprefix(network.role.role)}.")
+    return name.replace(".", f"{role.name.removeprefix(role.role)}.")
 
 
 def _lora_tensors(network: DiTNetwork, adapter: Adapter, trained: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -161,34 +167,53 @@ def _lora_tensors(network: DiTNetwork, adapter: Adapter, trained: Mapping[str, T
 
 
 @torch.no_grad()
+def _gathered_loras(experts: Experts, description: Description) -> Callable[[Path], None]:
+    """Every rank must ask. The result writes the first expert's LoRA to a path, and any other's beside it."""
+    loras = {x.role: _lora_tensors(x, x.adapter, own) for x, own in experts.items() if x.adapter}
+
+    def write(path: Path) -> None:
+        for role, tensors in loras.items():
+            record = {"version": _LORA_VERSION, "expert": role.expert, "settings": description.changed}
+            header = {"vcore": json.dumps(record)}
+            header |= {"modelspec.trigger_phrase": description.trigger} if description.trigger else {}
+            write_tensors(path.with_name(lora_name(role, path.name)), tensors, header, overwrite=True)
+
+    return write
+
+
+def write_loras(path: Path, experts: Experts, description: Description) -> None:
+    """With any file of the backend's that they name."""
+    write = _gathered_loras(experts, description)
+    if parallel.rank():
+        return
+    for name in description.files.keys() & set(map(str, description.changed.get("attention_options", {}).values())):
+        with atomic_write(path.with_name(name), overwrite=True) as partial:
+            partial.write_bytes(description.files[name])
+    write(path)
+
+
+@torch.no_grad()
 def write_export(
     path: Path,
-    network: DiTNetwork,
-    trained: Mapping[str, Tensor],
-    files: list[Path],
+    experts: Experts,
+    files: list[Path] | None,
     description: Description,
     runtime: Runtime,
     temporary: bool = False,
-    later: Mapping[DiTNetwork, Mapping[str, Tensor]] = {},
 ) -> None:
-    """`runtime` gives the precision. A LoRA is merged into the DiT, and also written on its own.
-
-    `later` holds the further experts of the role, and their trained weights.
-    """
-    experts = {network: trained, **later}
-    loras = {x: _lora_tensors(x, x.adapter, own) for x, own in experts.items() if x.adapter}
+    """`runtime` gives the precision. A LoRA is written on its own, and also merged, unless there are no `files`."""
+    write_lora, base = _gathered_loras(experts, description), next(iter(experts)).role.pipe.checkpoint.folder
+    experts = experts if files else {}
     if parallel.rank():
         for expert, own in experts.items():
             deque(_stored_tensors(expert, own, runtime), maxlen=0)
         return
     with folders.replacing(path, own_files) as partial:
-        for file in files:
-            _share(network.role.pipe.checkpoint.folder / file, partial / file, temporary)
+        for file in files or ():
+            _share(base / file, partial / file, temporary)
         for expert, own in experts.items():
             write_shards(partial / expert.part.folder, _stored_tensors(expert, own, runtime), SHARD_BYTES)
-        for expert, lora in loras.items():
-            header = {"version": _LORA_VERSION, "expert": expert.role.expert, "settings": description.changed}
-            write_tensors(partial / lora_name(expert), lora, {"vcore": json.dumps(header)})
+        write_lora(partial / LORA)
         description.write(partial)
         _write_contents(partial, folders.files_in(partial))
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import logging
+import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
@@ -12,18 +13,22 @@ from typing import Any
 
 from vcore.errors import CheckFailed, VcoreError, listing, suggest
 from vcore.files import user_path
+from vcore.memory import gib
 from vcore.parallel.groups import ALONE, Group
 from vcore.pipeline import Pipeline
 from vcore.request import Request
 from vcore.trainable import LATENT, STATES
 from vcore.training import make_method
 from vcore_train import export, logs, migration, resuming
-from vcore_train.config import Config
+from vcore_train.config import Config, Validation
 from vcore_train.data.dataset import Dataset
 from vcore_train.data.validation import validation_requests
 from vcore_train.dropout import check_dropout
 from vcore_train.encoders import built_parts
+from vcore_train.fitting import Needs, Room
 from vcore_train.notices import mention_surprises
+from vcore_train.optimiser import check_optimizer
+from vcore_train.order import held_out_rows, order_of
 from vcore_train.output import Output
 from vcore_train.ranks import Ranks, Sizes
 from vcore_train.roles import role_models, task_of
@@ -31,6 +36,7 @@ from vcore_train.undistilled import undistilled_settings
 
 log = logging.getLogger("vcore")
 
+MEMORY_ADVICE = "try smaller clips, micro_batch_size=1, a LoRA, quantize_base=int8, optimizer.bits=8 or less max_memory"
 _SIZE = {"height", "width", "num_frames"}
 
 
@@ -50,8 +56,22 @@ class Job:
         self.output, self.world = Output(config), world
         world.by_first(self.output.recover)
         self.resumed = world.by_first(lambda: self.output.resumed)
+        self._settle(config, ranks or world.size)
+        if config.epochs:  # Only now are its steps known, and so whether a resumed run has any left.
+            config = self.config
+            if resuming.as_trained(config, self.resumed) != config:
+                self._settle(config, ranks or world.size)
+        self._check(config := self.config)
+        folders = [role_model.pipe.checkpoint.folder for role_model in self.models.values()]
+        if any(folder.resolve() == config.output.resolve() for folder in folders):
+            raise VcoreError(f"{config.output} is the model's own folder. Choose another output")
+        files = [*self.pipe.checkpoint.single_files.values(), *map(user_path, config.lora.start if config.lora else ())]
+        world.by_first(lambda: self.output.check([*folders, *files, *config.all_data], self.export_names))
+
+    def _settle(self, config: Config, ranks: int) -> None:
+        """The method, the models and the data."""
         self.config = config = resuming.as_trained(config, self.resumed)
-        self.sizes = Sizes.choose(config, ranks or world.size)
+        self.sizes = Sizes.choose(config, ranks)
         self.method = make_method(config.method, config.method_options)
         roles = self.method.roles()
         if unknown := min(config.roles.keys() - roles.keys(), default=None):
@@ -80,32 +100,66 @@ class Job:
         self.undistilled = {} if self.method.few_steps else undistilled
         self._attention_files = self._read_attention_files()
 
-        self.dataset = Dataset(config.data, self.trainable, self.runtime)
+        self.dataset = Dataset(config.all_data, self.trainable, self.runtime)
         check_dropout(config, self.trainable, self.dataset.columns)
         self.shapes = self._shapes()
+        sets = [rows for _, rows in self.dataset.sets]
+        self.held_out = held_out_rows(config, sets)
+        self.order = order_of(config, self.shapes, sets, self.held_out)
+        if config.epochs:
+            self.config = config.changed(steps=math.ceil(config.epochs * self.order.steps_an_epoch), epochs=None)
+
+    def _check(self, config: Config) -> None:
+        """The rows, the validation, the files and the memory."""
         self._check_rows()
+        self._check_trigger()
+        if config.held_out and not self.method.needs_clips and STATES not in self.method.columns:
+            raise VcoreError(f"the losses of {config.method} do not measure a fit to clips, so leave out held_out")
         self.defaults = self._defaults()
         mention_surprises(self)
         self.validation = self._validation()
         for role_model in self.models.values():
             role_model.check_shapes(set(self.shapes), self.sizes.tokens)
+            self.sizes.check(role_model.part)
             role_model.check_files()
+            check_optimizer(role_model.optimizer, self.sizes, role_model.in_full and self._sharded)
             if role_model.pipe.checkpoint.folder != self.pipe.checkpoint.folder:
-                Dataset(config.data, role_model.model, self.runtime)  # Its encoders must be those of the data too.
+                Dataset(config.all_data, role_model.model, self.runtime)  # Its encoders must be those of the data too.
         self.files = self._base_files()
-        self.export_names = [*self.files, *map(Path, self.description(config.steps).files)]
-        folders = [role_model.pipe.checkpoint.folder for role_model in self.models.values()]
-        if any(folder.resolve() == config.output.resolve() for folder in folders):
-            raise VcoreError(f"{config.output} is the model's own folder. Choose another output")
-        world.by_first(lambda: self.output.check([*folders, *config.data], self.export_names))
+        self.export_names = [*(self.files or ()), *map(Path, self.description(config.steps).files)]
+        rooms = self.world.collect(Room.of(self.runtime.device, config))
+        self.room = Room(min(x.device for x in rooms), min(x.host for x in rooms))
+        self.fit = Needs(list(self.models.values()), config, self.sizes).fit(set(self.shapes), self.room)
+        if not self.room.holds(self.fit):
+            log.warning(
+                f"training may take {gib(self.fit.device_bytes)}, and has room for {gib(max(self.room.device, 0))}. "
+                f"If it runs out, {MEMORY_ADVICE}"
+            )
+
+    @property
+    def _sharded(self) -> bool:
+        return self.sizes.copies * self.sizes.shards * self.sizes.tensor > 1 or bool(self.config.shard_size)
 
     @functools.cached_property
     def ranks(self) -> Ranks:
         if any(identity != self.identity for identity in self.world.collect(self.identity)):
             raise VcoreError("the ranks do not all see the same config, model and data")
-        return Ranks(
-            self.world, self.sizes, self.runtime.device.type, self.world.size > 1 or bool(self.config.shard_size)
-        )
+        return Ranks(self.world, self.sizes, self.runtime.device.type, self._sharded)
+
+    def _check_trigger(self) -> None:
+        """One set is enough, since others may be there to keep what the model knows."""
+        word, sets = self.config.trigger, self.dataset.sets
+        if word and not any(word.casefold() in self.dataset.row(rows[0]).caption.casefold() for _, rows in sets):
+            raise VcoreError(f"the data's captions lack the trigger {word!r}. `vcore prepare --trigger` adds it")
+
+    def _prompts(self, wanted: Validation) -> list[str]:
+        """Captions of held-out rows come first. The trigger joins a prompt as it does a caption."""
+        count = len(self.dataset)
+        rows = [*self.held_out, *(number * count // wanted.captions for number in range(wanted.captions))]
+        captions = list(dict.fromkeys(self.dataset.row(index).caption for index in rows[: 2 * wanted.captions]))
+        word = self.config.trigger or ""
+        prompts = [*wanted.prompts, *captions[: wanted.captions]]
+        return [prompt if word.casefold() in prompt.casefold() else f"{word}, {prompt}" for prompt in prompts]
 
     def _shapes(self) -> Sequence[tuple[int, ...]]:
         config, model, stored = self.config, self.pipe.model, self.dataset.shapes
@@ -154,7 +208,7 @@ class Job:
         # A student's own pipeline would refuse the many steps that its export takes.
         as_exported = export.without_weights(self.pipe, description=self.description(self.config.steps))
         with as_exported if self.undistilled else nullcontext(self.pipe) as pipe:
-            requests = [pipe.request(**{**settings, "prompt": prompt}) for prompt in wanted.prompts]
+            requests = [pipe.request(**{**settings, "prompt": prompt}) for prompt in self._prompts(wanted)]
             requests += validation_requests(wanted.file, pipe, settings) if wanted.file else []
         usual, videos = self.defaults.model_dump(), [_keywords(request) for request in requests]
         if lost := [name for name in fixed if any(video[name] != usual[name] for video in videos)]:
@@ -167,8 +221,10 @@ class Job:
             {name: x for name, x in video.items() if name not in fixed and (name, x) not in quiet} for video in videos
         ]
 
-    def _base_files(self) -> list[Path]:
-        """The export holds every part, so all are fetched and checked now."""
+    def _base_files(self) -> list[Path] | None:
+        """A full export holds every part, so all are fetched and checked now."""
+        if self.lead.lora_alone:
+            return None
         parts, checkpoint = built_parts(self.trainable, self.runtime), self.pipe.checkpoint
         checkpoint.fetch(patterns := [pattern for part in parts.values() for pattern in part.files(checkpoint)])
         for name in parts.keys() - self.trainable.experts().keys():
@@ -205,12 +261,13 @@ class Job:
         ):
             changed |= {name: settings[name] for name in group if name in settings and changed.keys() & group}
         files = {**dict(self._attention_files.values()), **self.trainable.exported_files(settings)}
-        return export.Description(settings, files, self.lead.expert, dict(sorted(changed.items())))
+        return export.Description(settings, files, self.lead.expert, dict(sorted(changed.items())), self.config.trigger)
 
     @functools.cached_property
     def _base_settings(self) -> dict[str, Any]:
         """Those of the checkpoint alone, without the config's preset, options or backend."""
-        base = Pipeline(self.pipe.checkpoint.source, device=self.runtime.device, dtype=self.runtime.dtype, num_gpus=1)
+        files, runtime = self.config.model_dump(include={"transformer", "transformer_2"}), self.runtime
+        base = Pipeline(self.pipe.checkpoint.source, device=runtime.device, dtype=runtime.dtype, num_gpus=1, **files)
         options = base.attention[1].options.model_dump(mode="json", exclude={"kernel"}, exclude_none=True)
         return {**base.defaults().model_dump(mode="json"), "attention": base.attention[0], "attention_options": options}
 
@@ -219,7 +276,11 @@ class Job:
         """What a run must share with the one whose checkpoint it resumes."""
         config = self.config
         return {
-            **config.model_dump(mode="json", include={"method", "seed", "batch_size", "expert", "lora"}),
+            **config.model_dump(mode="json", include={"method", "seed", "batch_size", "expert", "quantize_base"}),
+            "lora": config.lora and config.lora.model_dump(mode="json", exclude={"start"}),
+            "lora.start": self.lead.start_digest,
+            "held_out": self.held_out or None,
+            "optimizer.bits": [name for name, x in self.models.items() if x.optimizer.bits == 8] or None,
             "ema": bool(config.ema),
             "data": self.dataset.fingerprint,
             "model": {name: role_model.pipe.checkpoint.fingerprint() for name, role_model in self.models.items()},
@@ -251,5 +312,6 @@ class Job:
         }
         buckets = {" x ".join(map(str, shape)): count for shape, count in Counter(self.shapes).most_common()}
         found = {"first_step": self.first_step(), "roles": roles, "rows_by_latent_shape": buckets}
-        found["ranks"] = dataclasses.asdict(self.sizes)
+        found |= {"steps_an_epoch": self.order.steps_an_epoch, "held_out_rows": len(self.held_out)}
+        found |= {"ranks": dataclasses.asdict(self.sizes), "memory": dataclasses.asdict(self.fit)}
         return json.dumps({"config": self.config.model_dump(mode="json"), **found}, indent=2)

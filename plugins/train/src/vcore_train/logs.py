@@ -1,5 +1,6 @@
 """Where each step's figures go: a JSONL file, the terminal, and trackers when asked."""
 
+import datetime
 import json
 import threading
 import time
@@ -55,7 +56,6 @@ def _terminal(steps: int, first_step: int) -> Iterator[Record]:
     columns = (
         rich.progress.BarColumn(20),
         rich.progress.MofNCompleteColumn(),
-        rich.progress.TimeRemainingColumn(),
         rich.progress.TextColumn("{task.description}", markup=False),
     )
     bar = rich.progress.Progress(*columns, console=console, disable=not console.is_terminal)
@@ -64,9 +64,15 @@ def _terminal(steps: int, first_step: int) -> Iterator[Record]:
     def record(step: int, figures: Mapping[str, float]) -> None:
         nonlocal last_line
         latest.update(figures)
+        if "step_seconds" not in figures:
+            return
         roles = [name.removesuffix("/loss") for name in latest if name.endswith("/loss")]
         words = [f"{r}: loss {latest[f'{r}/loss']:.4g}, gradient {latest[f'{r}/grad_norm']:.3g}" for r in roles]
-        text = "; ".join([*words, f"{latest['step_seconds']:.3g} s, {latest['peak_memory_gib']:.3g} GiB"])
+        words += [f"held out {value:.4g}" for name, value in latest.items() if name.endswith("/held_out_loss")]
+        words.append(f"{latest['step_seconds']:.3g} s, {latest['peak_memory_gib']:.3g} GiB")
+        if left := round(latest.get("seconds_left", 0)):
+            words.insert(0, f"{datetime.timedelta(seconds=left)} left")
+        text = "; ".join(words)
         bar.update(task, completed=step, description=text)
         if not console.is_terminal and (step == steps or time.monotonic() - last_line > _SECONDS_BETWEEN_LINES):
             last_line = time.monotonic()
@@ -141,9 +147,10 @@ def logging_to(config: Config, output: Output, first_step: int, stops: Stops) ->
     if parallel.rank():
         yield lambda step, figures: None
         return
-    sinks = [_guarded(_file(output, first_step), output.metrics, stops), _terminal(config.steps, first_step)]
+    kept = first_step if first_step > 1 else 0  # A run that starts again logs its step 0 again.
+    sinks = [_guarded(_file(output, kept), output.metrics, stops), _terminal(config.steps, first_step)]
     if config.tensorboard:
-        sinks.append(_guarded(_tensorboard(output, first_step), output.tensorboard, stops))
+        sinks.append(_guarded(_tensorboard(output, kept), output.tensorboard, stops))
     if config.wandb_project:
         sinks.append(_guarded(_wandb(config), output.folder / "wandb", stops))
     with ExitStack() as stack:

@@ -1,26 +1,25 @@
-"""One role's DiT: float32 master weights, computing in the run's precision."""
+"""One role's DiT as its method sees it: a function from latents to their velocity."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from vcore.attention import Attention, Plan, SelfAttention
+from vcore.attention import Attention, Plan
 from vcore.errors import VcoreError
 from vcore.latents import VIDEO, ByStream
 from vcore.layers import fuse
-from vcore.parallel import sharding
-from vcore.parts import DiT
-from vcore.runtime import Runtime, triton_obstacle
+from vcore.runtime import triton_obstacle
 from vcore.trainable import Row
 from vcore.training import Rollout
-from vcore.transform import Transform, load_transformed
 from vcore_train import blocks
 from vcore_train.adapter import Adapter
-from vcore_train.seeds import generator_for
+from vcore_train.loading import Loaded
+from vcore_train.recomputation import Recomputation
+from vcore_train.working import WorkingWeights
 
 if TYPE_CHECKING:
     from vcore_train.job import Job
@@ -30,27 +29,18 @@ if TYPE_CHECKING:
 _LEAST_PARAMETERS_TO_COMPILE, _LEAST_STEPS_TO_COMPILE = 100_000_000, 50
 
 
-class _EachBlock(Transform):
-    def __init__(self, work: Callable[[nn.Module], None]) -> None:
-        super().__init__()
-        self._work = work
-
-    def apply(self, block: nn.Module, name: str) -> None:
-        self._work(block)
-
-
 class DiTNetwork:
-    """Implements `vcore.training.CausalNetwork`. `trained` holds the parameters that the optimiser moves."""
+    """Implements `vcore.training.CausalNetwork` and `PartNetwork`. `trained` holds what the optimiser moves."""
 
-    def __init__(self, role: "RoleModel", job: "Job") -> None:
+    def __init__(self, role: "RoleModel", job: "Job", loaded: Loaded, recomputation: Recomputation) -> None:
         config, runtime = job.config, job.runtime
         self.role, self._job, self.backend = role, job, role.backend
-        self.dit, self.part = cast(DiT, role.part.module), role.part
-        self._dtypes = {name: self.part.dtype_of(name, runtime) for name, _ in self.dit.named_parameters()}
-        self.adapter = (
-            Adapter(role.targets, config.lora, config.seed, runtime.device) if config.lora and role.targets else None
-        )
-        self.trained = self._load()
+        self.dit, self.part, self.adapter = loaded.dit, role.part, None
+        self.trained = {name: parameter for name, parameter in self.dit.named_parameters() if parameter.requires_grad}
+        if config.lora and role.targets:
+            self.adapter = Adapter(role.targets, config.lora, config.seed, runtime.device, role.start_factors)
+            self.trained |= self.adapter.factors
+        self._weights = WorkingWeights(self.dit, loaded.dtypes, self.adapter, loaded.streamed)
         self._plan = functools.lru_cache(maxsize=64)(self._make_plan)
 
         on_gpu = runtime.device.type == "cuda" and not triton_obstacle(runtime.device)
@@ -59,45 +49,15 @@ class DiTNetwork:
         compile = (
             on_gpu and large and config.steps >= _LEAST_STEPS_TO_COMPILE if config.compile is None else config.compile
         )
-        names = {module: name for name, module in self.dit.named_modules()}
-        for block in self.dit.repeated_blocks():
-            blocks.take_over(block, names[block], self._derive, compile, config.activation_checkpointing)
-        inside = {module for block in self.dit.repeated_blocks() for module in block.modules()}
-        self._outside = blocks.slots_of({name: module for module, name in names.items() if module not in inside})
-
-    def _load(self) -> dict[str, nn.Parameter]:
-        """A backend's own weights are trained in full beside a LoRA, and start afresh if the checkpoint has none."""
-        role, runtime, mesh = self.role, self._job.runtime, self._job.ranks.mesh
-        full, prefixes = role.trainable and not self.adapter, {x: name for name, x in self.dit.named_modules()}
-
-        def finish(block: nn.Module) -> None:
-            block.requires_grad_(full)
-            for layer in (x for x in block.modules() if isinstance(x, SelfAttention) and role.trainable):
-                if layer.weights is None:
-                    with torch.random.fork_rng(devices=[]):
-                        torch.set_rng_state(generator_for(self._job.config.seed, "backend", layer.layer).get_state())
-                        layer.weights = self.backend.layer_weights(layer.heads, layer.head_dim)
-                layer.to(runtime.device, torch.float32).requires_grad_()
-            own = dict(block.named_parameters(prefixes[block]))
-            usual = [p for name, p in own.items() if self._dtypes.setdefault(name, runtime.dtype) == runtime.dtype]
-            if mesh:  # FSDP takes parameters of one kind. The others are small, and stay on every rank.
-                sharding.shard(block, [p for p in usual if p.requires_grad == full], mesh, runtime.dtype)
-
-        stored_as = Runtime(runtime.device, torch.float32) if full else runtime
-        load_transformed(self.part, role.pipe.checkpoint, stored_as, [_EachBlock(finish)])
-        if full:
-            self.dit.requires_grad_()
-        if mesh:
-            sharding.join_shards(self.dit, mesh, runtime.dtype)
-        trained = {name: parameter for name, parameter in self.dit.named_parameters() if parameter.requires_grad}
-        return trained | (self.adapter.factors if self.adapter else {})
+        blocks.take_over(self.dit.repeated_blocks(), self._weights, compile, recomputation)
 
     def weight(self, name: str, parameter: Tensor, trained: Mapping[str, Tensor]) -> Tensor:
         """The DiT's parameter `name`, if the trained ones had these values."""
         return self.adapter.merged(name, parameter, trained) if self.adapter else parameter
 
-    def _derive(self, name: str, parameter: Tensor) -> Tensor:
-        return self.weight(name, parameter, self.trained).to(self._dtypes[name])
+    def apply(self, function: Callable[[Any], Any]) -> Any:
+        with self._weights.outside_blocks():
+            return function(self.dit)
 
     def set_step(self, step: int) -> None:
         if self.role.schedule and (backend := self.role.backend_at(step)).options != self.backend.options:
@@ -135,5 +95,5 @@ class DiTNetwork:
             return Attention(self.backend, plan, state={} if state is None else state, ranks=self._job.ranks.tokens)
 
         timesteps = latents.map(lambda x, own: own.to(x.device, torch.float32).contiguous(), timesteps)
-        with blocks.derived(self._outside, self._derive):
+        with self._weights.outside_blocks():
             return self.role.model.velocities(self.dit, latents, timesteps, condition, attention).map(Tensor.float)

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import Tensor
 
 from vcore.errors import VcoreError
 from vcore_train.config import EMA, Optimizer
-from vcore_train.ranks import Ranks, local, placed_like
+from vcore_train.ranks import Ranks, Sizes, local, placed_like
 
 
 def learning_rate(options: Optimizer, step: int, steps: int) -> float:
@@ -21,6 +22,37 @@ def learning_rate(options: Optimizer, step: int, steps: int) -> float:
     return options.lr * (options.final_lr_ratio + (1 - options.final_lr_ratio) * left)
 
 
+def scaled(options: Optimizer, batch_size: int, frames: int) -> Optimizer:
+    """With the rate of a whole step."""
+    factor = {"step": 1, "sample": batch_size, "frame": batch_size * frames}[options.lr_per]
+    return options.model_copy(update={"lr": options.lr * factor, "lr_per": "step"})
+
+
+def check_optimizer(options: Optimizer, sizes: Sizes, shards_trained: bool) -> None:
+    if options.bits == 8 and (shards_trained or sizes.tensor > 1):
+        raise VcoreError("optimizer.bits=8 does not go with sharded weights, whose optimiser is shared out already")
+    if options.bits == 8 and not find_spec("bitsandbytes"):
+        raise VcoreError("optimizer.bits=8 needs bitsandbytes: pip install bitsandbytes")
+
+
+def _adam(parameters: list[Tensor], options: Optimizer) -> Any:
+    """Its state is made now, so that a checkpoint has tensors to be read into, and a lack of memory shows at once."""
+    settings = options.lr, options.betas, options.eps, options.weight_decay
+    if options.bits == 8:
+        from bitsandbytes.optim import AdamW8bit
+
+        adam = AdamW8bit(parameters, *settings)
+        for number, x in enumerate(parameters):
+            adam.init_state(adam.param_groups[0], x, 0, number)
+            adam.state[x]["step"] = torch.zeros(())
+        return adam
+    adam = torch.optim.AdamW(parameters, *settings, fused=True)
+    for x in parameters:
+        moments = {name: torch.zeros_like(x) for name in ("exp_avg", "exp_avg_sq")}
+        adam.state[x] = {"step": torch.zeros((), device=x.device), **moments}
+    return adam
+
+
 class Optimiser:
     """It works on this rank's part of each parameter."""
 
@@ -29,13 +61,7 @@ class Optimiser:
     ) -> None:
         self._role, self._trained, self._options, self._ema, self._ranks = role, trained, options, ema, ranks
         self._own = {name: local(parameter) for name, parameter in trained.items()}
-        self._adam = torch.optim.AdamW(
-            self._own.values(), options.lr, options.betas, options.eps, options.weight_decay, fused=True
-        )
-        # Made now, so that a checkpoint has tensors to be read into, and a lack of memory shows at once.
-        for own in self._own.values():
-            moments = {name: torch.zeros_like(own) for name in ("exp_avg", "exp_avg_sq")}
-            self._adam.state[own] = {"step": torch.zeros((), device=own.device), **moments}
+        self._adam = _adam(list(self._own.values()), options)
         self._average = {name: own.clone() for name, own in self._own.items()} if ema else {}
 
     @property
@@ -53,6 +79,8 @@ class Optimiser:
         for name, own in self._own.items():
             kinds = {"weight": own, **self._adam.state[own], **({"ema": self._average[name]} if self._average else {})}
             for kind, x in kinds.items():
+                if kind.startswith("qmap"):  # The 8-bit code's table, which never changes.
+                    continue
                 tensors[f"{self._role}/{kind}/{name}"] = x if kind == "step" else placed_like(x, self._trained[name])
         return tensors
 
@@ -61,22 +89,24 @@ class Optimiser:
             tensor.grad = None
 
     def _take_gradients(self, device: torch.device) -> tuple[list[Tensor], Tensor]:
-        """This rank's gradients, and its share of their squared norm. FSDP has averaged the sharded ones already."""
-        world, sharded, replicated = self._ranks.world, list[Tensor](), list[Tensor]()
+        """This rank's gradients of the mean loss, and its share of their squared norm."""
+        pairs: list[tuple[Tensor, Tensor]] = []
         for name, parameter in self._trained.items():
             if parameter.grad is not None:
                 self._own[name].grad = gradient = local(parameter.grad)
-                (sharded if isinstance(parameter, DTensor) else replicated).append(gradient)
-        if not sharded and not replicated:
+                pairs.append((parameter, gradient))
+        if not pairs:
             raise VcoreError(f"the method's loss for the {self._role} does not depend on that network")
-        if replicated and world.size > 1:
-            means = world.add_up(torch.cat([x.flatten() for x in replicated])).div_(world.size)
-            runs = means.split([x.numel() for x in replicated])
-            torch._foreach_copy_(replicated, [run.view_as(x) for run, x in zip(runs, replicated, strict=True)])
-        squares = [
-            nn.utils.get_total_norm([x for x in own if x.numel()]).to(device) ** 2 for own in (sharded, replicated)
-        ]
-        return sharded + replicated, squares[0] / self._ranks.sizes.copies + squares[1] / world.size
+        return [gradient for _, gradient in pairs], self._ranks.average(pairs, device)
+
+    def _step(self) -> None:
+        """bitsandbytes counts steps in numbers, and a checkpoint holds only tensors."""
+        counts = [(x, x["step"]) for x in self._adam.state.values()] if self._options.bits == 8 else []
+        for state, count in counts:
+            state["step"] = int(count)
+        self._adam.step()
+        for state, count in counts:
+            state["step"] = count.fill_(state["step"])
 
     @torch.no_grad()
     def update(self, means: Mapping[str, Tensor], step: int, steps: int) -> dict[str, float]:
@@ -93,7 +123,7 @@ class Optimiser:
         if options.clip and figures["grad_norm"] > options.clip:
             torch._foreach_mul_(gradients, options.clip / (figures["grad_norm"] + 1e-6))
         self._adam.param_groups[0]["lr"] = figures["lr"] = learning_rate(options, step, steps)
-        self._adam.step()
+        self._step()
         if self._ema:
             share = 1.0 if step <= self._ema.start else 1 - self._ema.decay
             torch._foreach_lerp_(list(self._average.values()), list(self._own.values()), share)

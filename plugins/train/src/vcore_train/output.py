@@ -1,7 +1,9 @@
 """A run's output folder: what is in it, and when it may be written to."""
 
 import functools
+import itertools
 import os
+import re
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -9,7 +11,7 @@ from pathlib import Path
 
 from vcore.errors import VcoreError
 from vcore.files import check_writable
-from vcore_train import checkpoints, export, folders
+from vcore_train import checkpoints, export, folders, report
 from vcore_train.checkpoints import Saved
 from vcore_train.config import Config
 from vcore_train.locks import locked
@@ -24,6 +26,7 @@ class Output:
         self.checkpoints, self.export = self.folder / "checkpoints", self.folder / "export"
         self.validation, self.previews = self.folder / "validation", self.folder / "previews"
         self.tensorboard = self.folder / "tensorboard"
+        self.loras, self.report = self.folder / "loras", self.folder / "report.html"
         # The folder has the second name while files are on their way into it or out of it.
         self._aside, self._moving = self.folder / ".vcore-earlier", self.folder / ".vcore-moving"
         self._seen: list[Path] = []
@@ -55,7 +58,15 @@ class Output:
 
     def check(self, inputs: Collection[Path], in_export: Collection[Path]) -> None:
         check_writable(self.config, overwrite=True)
-        own = (self.checkpoints, self.validation, self.previews, self.metrics, self.export, self.tensorboard)
+        own: tuple[Path, ...] = (
+            self.checkpoints,
+            self.validation,
+            self.previews,
+            self.metrics,
+            self.export,
+            self.tensorboard,
+        )
+        own += tuple(itertools.chain(*self.lora_files().values()))
         if not (present := [path for path in (*own, self.config) if os.path.lexists(path)]):
             return
         if self.config not in present:
@@ -107,13 +118,28 @@ class Output:
         except OSError as error:
             raise VcoreError(f"cannot write to {self.folder}: {error.strerror or error}") from None
 
+    def lora(self, step: int) -> Path:
+        return self.loras / f"step-{step:06d}.safetensors"
+
+    def lora_files(self) -> dict[int, list[Path]]:
+        """By step."""
+        found: dict[int, list[Path]] = {}
+        for file in sorted(self.loras.glob("step-*")):
+            if match := re.fullmatch(r"step-([0-9]{6,9})(_[0-9])?\.safetensors", file.name):
+                found.setdefault(int(match[1]), []).append(file)
+        return found
+
     def _run_files(self) -> list[Path]:
         """All but the export's, which stays usable until it is replaced."""
-        videos = {self.validation: "[0-9][0-9][0-9]*.mp4", self.previews: "*-*.mp4"}
+        videos = {self.validation: ["[0-9][0-9][0-9]*.*"], self.previews: ["*-*.mp4", "row-*.png"]}
         files = [file for path in checkpoints.saved_in(self.checkpoints) for file in checkpoints.own_files(path)]
-        for folder, pattern in videos.items():
-            files += [file for path in checkpoints.step_folders(folder) for file in folders.matching(path, pattern)]
+        for folder, patterns in videos.items():
+            files += [file for path in checkpoints.step_folders(folder) for file in folders.matching(path, *patterns)]
         files += folders.matching(self.tensorboard, "events.out.tfevents.*")
+        files += [
+            *itertools.chain(*self.lora_files().values()),
+            *([self.report] if report.is_ours(self.report) else []),
+        ]
         return files + [path for path in (self.metrics, self.config) if os.path.lexists(path)]
 
     def _settle(self) -> None:

@@ -1,20 +1,31 @@
 """The model, backend and LoRA that fill each of a method's roles, checked without loading weights."""
 
 import dataclasses
+import functools
+import hashlib
+import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from fnmatch import fnmatchcase
 from typing import cast
+
+import torch
 
 from vcore.attention import AttentionBackend, Case, SelfAttention
 from vcore.errors import VcoreError
+from vcore.lora import changes_to
+from vcore.memory import packer
 from vcore.parts import Weights
 from vcore.pipeline import Pipeline
 from vcore.request import Request
 from vcore.training import Role, StepwiseBackend, Task, TrainingMethod
-from vcore_train.adapter import choose_targets
+from vcore.transform import Change, Transform
+from vcore_train.adapter import Factors, choose_targets, starting_factors
 from vcore_train.aware import Aware
 from vcore_train.config import Config, RoleConfig
 from vcore_train.encoders import built_parts
+
+_OF_THE_MODEL = ("preset", "model_options", "transformer", "transformer_2")
 
 
 class RoleModel:
@@ -44,7 +55,7 @@ class RoleModel:
             num_gpus=1,
             attention=attention,
             attention_options={**(config.attention_options if follows else {}), **own.attention_options},
-            **({} if own.model else {"preset": config.preset, "model_options": config.model_options}),  # type: ignore
+            **({} if own.model else {name: getattr(config, name) for name in _OF_THE_MODEL}),
         )
         self.attention, self.backend = self.pipe.attention
         if isinstance(self.backend, StepwiseBackend):
@@ -66,7 +77,63 @@ class RoleModel:
         (dit, self.timesteps), self.expert = experts[number - 1], number if len(experts) > 1 else None
         self.part = cast(Weights, parts[dit])
         self.targets = choose_targets(self.part, config.lora) if config.lora and role.trainable else []
+        self.in_full, self._config = role.trainable and not config.lora, config
+        self.start_factors: dict[str, Factors] = {}
+        self.start_changes: list[Change] = []
+        if config.lora and config.lora.start and role.exported:
+            self._start_from(config.lora.start, [name for name, _ in experts], dit)
         self.aware = Aware(self.part, config) if config.quantization_aware and role.exported else None
+
+    def _start_from(self, loras: list[str], dits: list[str], own: str) -> None:
+        """`start_changes` are to the weights that train in full beside the LoRA. All others must be factors."""
+        parts = [cast(Weights, x) for x in map(built_parts(self.model, self.pipe.runtime).__getitem__, dits)]
+        patterns = {*self.model.trained_beside_lora}
+        for name, layer in (found for part in parts for found in list(part.module.named_modules())):
+            if isinstance(layer, SelfAttention):
+                patterns.add(f"{name}.*")
+                with torch.device("meta"):
+                    layer.weights = self.backend.layer_weights(layer.heads, layer.head_dim)
+        factored: list[Change] = []
+        for change in changes_to(parts, loras)[dits.index(own)]:
+            (self.start_changes if any(fnmatchcase(change.name, x) for x in patterns) else factored).append(change)
+        self.start_factors = starting_factors(self.part, factored)
+        trained = {piece.stored for piece in self.targets} | self.start_factors.keys()
+        pieces = self.part.names.pieces(dict(self.part.module.named_parameters()))
+        self.targets = [piece for piece in pieces if piece.stored in trained]
+
+    @property
+    def start_digest(self) -> str | None:
+        """Of the values that the LoRA starts from, wherever their files lie."""
+        tensors = [*itertools.chain(*self.start_factors.values()), *(x.up for x in self.start_changes)]
+        digest = hashlib.sha256()
+        for tensor in tensors:
+            digest.update(tensor.float().contiguous().numpy().data)
+        return digest.hexdigest() if tensors else None
+
+    @property
+    def lora_alone(self) -> bool:
+        """Whether the export is the LoRA without its base. Only a folder in diffusers' layout can be taken over."""
+        config = self._config
+        implied = bool(config.lora and (config.quantize_base or self.pipe.checkpoint.layout.configs))
+        return config.export == "lora" if config.export else implied
+
+    @functools.cached_property
+    def base(self) -> Hashable:
+        """Equal for roles whose DiTs load alike, once their files have been checked."""
+        checkpoint, part = self.pipe.checkpoint, self.part
+        files = frozenset(tensor.path.resolve() for tensor in part.stored(checkpoint).values())
+        return files, part.folder, repr(part.module), repr(getattr(part.module, "config", None))
+
+    @functools.cached_property
+    def packers(self) -> list[Transform]:
+        """What holds a frozen DiT in low bits: those of its file, unless it is to be exported, or a quantiser's."""
+        config, part, found = self._config, self.part, list[Transform]()
+        whole = config.activation_checkpointing == "none" or (config.tp_size or 1) > 1 or config.shard_size
+        if self.lora_alone and not whole and not part.finish and type(part).load is Weights.load:
+            stored = part.stored(self.pipe.checkpoint)
+            kept = (x.packing.keep(part, stored, (), self.pipe.runtime) for x in stored.values() if x.packing)
+            found += itertools.islice(filter(None, kept), 1)
+        return [*found, packer(config.quantize_base)] if config.quantize_base else found
 
     def check_files(self) -> None:
         """Fetch the DiT's files, and see that they fit."""

@@ -7,7 +7,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import NoReturn
@@ -15,20 +16,25 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from vcore import memory
 from vcore.commands import say
 from vcore.errors import OutOfMemory, VcoreError
 from vcore.runtime import Runtime, choose_dtype
 from vcore.training import Batch, Loss
-from vcore_train import callbacks, checkpoints
+from vcore_train import callbacks, checkpoints, report
 from vcore_train.batches import Batches
 from vcore_train.config_file import save_config
 from vcore_train.encoders import encode_prompts
-from vcore_train.export import write_export
-from vcore_train.job import Job
+from vcore_train.export import Experts, write_export, write_loras
+from vcore_train.finetune import Finetune
+from vcore_train.held_out import held_out_losses
+from vcore_train.job import MEMORY_ADVICE, Job
 from vcore_train.latent_check import check_latents
-from vcore_train.logs import logging_to
+from vcore_train.loading import Loader
+from vcore_train.logs import Record, logging_to
 from vcore_train.network import DiTNetwork
-from vcore_train.optimiser import Optimiser
+from vcore_train.optimiser import Optimiser, scaled
+from vcore_train.recomputation import Recomputation
 from vcore_train.stopping import Stop, Stops, stopping_on_error, surviving_lost_output
 
 log = logging.getLogger("vcore")
@@ -44,18 +50,35 @@ def _peak_gib(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
 
 
+def _recomputation(job: Job) -> Recomputation:
+    """Spare memory is used where one step takes what the next does, and no other rank must decide alike."""
+    fit, device = job.fit, job.runtime.device
+    steady = isinstance(job.method, Finetune) and job.world.size == 1 and not job.config.shard_size
+    free = job.config.activation_checkpointing == "auto" and steady and device.type == "cuda"
+    spare = fit.checkpointing == "selective" and fit.device_bytes + 4 * fit.block_bytes < job.room.device
+    return Recomputation(fit.checkpointing, device, job.room.device if free and spare else None)
+
+
 class Trainer:
     def __init__(self, job: Job) -> None:
         self.job, config = job, job.config
         prompts = ["" if config.caption_dropout or config.joint_dropout else None, job.method.negative_prompt]
         self.batches = Batches(job, *encode_prompts(job.trainable, job.runtime, prompts))
-        self.networks = {name: DiTNetwork(role_model, job) for name, role_model in job.models.items()}
+        loader, self.recomputation = Loader(job), _recomputation(job)
+        self.networks = {
+            name: DiTNetwork(role, job, loader.load(role), self.recomputation) for name, role in job.models.items()
+        }
+        [(shape, _)] = Counter(job.shapes).most_common(1)
         self.optimisers = {
             name: Optimiser(
-                name, self.networks[name].trained, x.optimizer, config.ema if x.exported else None, job.ranks
+                name,
+                self.networks[name].trained,
+                scaled(role.optimizer, config.batch_size, shape[1]),
+                config.ema if role.exported else None,
+                job.ranks,
             )
-            for name, x in job.models.items()
-            if x.trainable
+            for name, role in job.models.items()
+            if role.trainable
         }
         self.previews: dict[str, Tensor] = {}
 
@@ -86,12 +109,13 @@ class Trainer:
         for network in self.networks.values():
             network.set_step(step)
         losses = [iter(self.job.method.losses(self.networks, part)) for part in parts]
-        while found := self._backward(losses):
-            role, means = found
-            own = self.optimisers[role].update(means, step, self.job.config.steps)
-            figures |= {f"{role}/{name}": value for name, value in own.items()}
-            for optimiser in self.optimisers.values():  # A loss may have passed through other roles too.
-                optimiser.discard_gradients()
+        with self.recomputation.step(parts[0].shape):
+            while found := self._backward(losses):
+                role, means = found
+                own = self.optimisers[role].update(means, step, self.job.config.steps)
+                figures |= {f"{role}/{name}": value for name, value in own.items()}
+                for optimiser in self.optimisers.values():  # A loss may have passed through other roles too.
+                    optimiser.discard_gradients()
         if self.job.lead.schedule:
             figures["sparsity"] = self.job.lead.sparsity_at(step)
         return figures
@@ -100,13 +124,23 @@ class Trainer:
         job, settings = self.job, self.job.config.training_settings()
         path = checkpoints.save(job.output.checkpoints, step, self.state(), job.identity, settings, job.world)
         job.world.by_first(lambda: job.output.saved(path))
+        self.save_loras(step)
         return path
 
+    @property
+    def _exported(self) -> Experts:
+        return {self.networks[x.name]: self.optimisers[x.name].result for x in self.job.exported}
+
+    def save_loras(self, step: int) -> None:
+        if self.job.config.lora:
+            write_loras(self.job.output.lora(step), self._exported, self.job.description(step))
+
     def export(self, path: Path, step: int, temporary: bool = False) -> None:
+        """A temporary one of a LoRA is not merged."""
         job = self.job
         runtime = Runtime(job.runtime.device, choose_dtype(job.config.export_dtype or job.runtime.dtype))
-        first, *later = ((self.networks[x.name], self.optimisers[x.name].result) for x in job.exported)
-        write_export(path, *first, job.files, job.description(step), runtime, temporary, dict(later))
+        files = None if temporary and job.config.lora else job.files
+        write_export(path, self._exported, files, job.description(step), runtime, temporary)
         job.world.collect(None)  # No rank reads it before it is whole.
 
 
@@ -151,55 +185,107 @@ def _end(stop: Stop, message: str) -> NoReturn:
     sys.exit(128 + stop)
 
 
-def _validate(trainer: Trainer, step: int, stops: Stops) -> None:
+def _validate(trainer: Trainer, step: int, record: Record, stops: Stops) -> None:
     job = trainer.job
     temporary = job.output.folder / ".vcore-validation.partial"
     try:
         # One rank of several cannot give up by itself.
         with stopping_on_error(stops) if job.world.size == 1 else nullcontext():
             trainer.export(temporary, step, temporary=True)
-            callbacks.validate(job, temporary, step, stops)
+            if figures := callbacks.validate(job, temporary, not job.config.lora, step, stops):
+                record(step, figures)
     finally:
         if job.world.first:
             shutil.rmtree(temporary, ignore_errors=True)
 
 
+def _report(job: Job, stops: Stops) -> None:
+    if job.world.first:
+        with stopping_on_error(stops):
+            report.write(job.output, job.config, [str(video["prompt"]) for video in job.validation])
+
+
+def _held_out(trainer: Trainer) -> dict[str, float]:
+    return held_out_losses(trainer.job, trainer.networks, trainer.batches) if trainer.job.held_out else {}
+
+
+def _before_training(trainer: Trainer, record: Record, stops: Stops) -> None:
+    """Step 0, against which all others are judged."""
+    job, config = trainer.job, trainer.job.config
+    for network in trainer.networks.values():
+        network.set_step(0)
+    if config.checkpoints.every:
+        trainer.save_loras(0)
+    if figures := _held_out(trainer):
+        record(0, figures)
+    usual = bool(config.lora and config.checkpoints.every)
+    if config.validation and (usual if config.validation.at_start is None else config.validation.at_start):
+        _validate(trainer, 0, record, stops)
+        _report(job, stops)
+
+
 def _loop(trainer: Trainer, first: int, stops: Stops) -> None:
     job, config, output = trainer.job, trainer.job.config, trainer.job.output
-    steps = range(first, config.steps + 1)
+    steps, every, begun = range(first, config.steps + 1), config.checkpoints.every, 0.0
+    held_out_every = config.held_out.every or every if config.held_out else None
+    validate_every = config.validation.every or (every if config.lora else None) if config.validation else None
     with logging_to(config, output, first, stops) as record, closing(trainer.batches.of(steps)) as batches:
+        if first == 1:
+            _before_training(trainer, record, stops)
         for step in steps:
-            start = time.perf_counter()
+            start, last = time.perf_counter(), step == config.steps
             parts = next(batches)
-            figures: Mapping[str, float] = {"data_seconds": time.perf_counter() - start, **trainer.step(parts)}
+            figures = {"data_seconds": time.perf_counter() - start, **trainer.step(parts)}
             job.runtime.synchronize()
-            peak = _peak_gib(job.runtime.device)
-            record(step, {**figures, "step_seconds": time.perf_counter() - start, "peak_memory_gib": peak})
+            figures["step_seconds"] = (now := time.perf_counter()) - start
+            figures["peak_memory_gib"] = max(_peak_gib(job.runtime.device), trainer.recomputation.earlier_peak / 2**30)
+            if step == first:  # It may have compiled, so its time says nothing of the others'.
+                begun = now
+            else:
+                figures["seconds_left"] = (now - begun) / (step - first) * (config.steps - step)
+            record(step, figures | (_held_out(trainer) if last or _due(step, held_out_every) else {}))
             if step == first and job.world.first:  # A resumed run's new settings hold only from here on.
                 with stopping_on_error(stops):
                     save_config(config, output.config)
 
-            last, every = step == config.steps, config.checkpoints.every
             saved = trainer.save(step) if every and (last or _due(step, every)) else None
             if not stops and job.world.first and _due(step, config.preview_every):
                 with stopping_on_error(stops):
                     callbacks.preview(job, trainer.previews, step)
             stop = _agreed(job, stops)
-            if not stop and not last and config.validation and _due(step, config.validation.every):
-                _validate(trainer, step, stops)
+            if validates := not stop and not last and _due(step, validate_every):
+                _validate(trainer, step, record, stops)
                 stop = _agreed(job, stops)
             if stop:
                 saved = saved or trainer.save(step)
+            if saved or validates or last:
+                _report(job, stops)
+            if stop:
                 _end(stop, f"stopped after step {step}, and saved {saved}. Go on with resume=latest")
+
+
+def _last_validation(job: Job) -> None:
+    config, stops = job.config, Stops()
+    gc.collect()
+    if figures := callbacks.validate(job, job.output.export, bool(job.files), config.steps):
+        with logging_to(config, job.output, config.steps + 1, stops) as record:
+            record(config.steps, figures)
+    _report(job, stops)
+    if stop := _agreed(job, stops):
+        _end(stop, f"stopped after writing {job.output.export}")
 
 
 def run(job: Job) -> Path:
     """Train, and return the export's folder."""
     config, output, world = job.config, job.output, job.world
-    with output.locked() if world.first else nullcontext(), job.runtime.current(), torch.enable_grad():
+    device, cap = job.runtime.device, config.memory_cap
+    limited = memory.limited(device, cap and cap - memory.overhead(device))
+    with output.locked() if world.first else nullcontext(), job.runtime.current(), torch.enable_grad(), limited:
         first = world.by_first(job.first_step)
         if world.size > 1:
             say(str(job.sizes))
+        if job.fit.streamed_blocks or job.fit.checkpointing not in ("selective", config.activation_checkpointing):
+            say(f"to fit: activation_checkpointing={job.fit.checkpointing} streamed_blocks={job.fit.streamed_blocks}")
         try:
             trainer = Trainer(job)
             if job.resumed:
@@ -217,14 +303,13 @@ def run(job: Job) -> Path:
                 trainer.export(output.export, config.steps)
                 world.by_first(output.exported)
         except torch.OutOfMemoryError as error:
-            advice = "Try micro_batch_size=1, activation_checkpointing=offload, a LoRA or smaller clips"
-            raise OutOfMemory(f"out of memory in training. {advice}. {'. '.join(str(error).split('. ')[:3])}") from None
+            detail = ". ".join(str(error).split(". ")[:3])
+            raise OutOfMemory(f"out of memory in training: {MEMORY_ADVICE}. {detail}") from None
         for name in [x.name for x in job.exported if not trainer.optimisers[x.name].updated]:
             log.warning(f"the method never updated the {name}, so the export is untrained. Raise steps")
         if stop := _agreed(job, stops):
             _end(stop, f"stopped after writing {output.export}")
         del trainer
         if job.validation:
-            gc.collect()
-            callbacks.validate(job, output.export, config.steps)
+            _last_validation(job)
     return output.export
