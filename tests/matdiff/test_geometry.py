@@ -8,7 +8,7 @@ import trimesh
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.matdiff import tiny
+from tests.matdiff import meshes
 from vcore.errors import VcoreError
 from vcore_matdiff.correspondence import key_lists
 from vcore_matdiff.geometry.atlas import atlas_of, rasterise
@@ -28,7 +28,7 @@ def mesh_of(shape, folder):
 
 
 def rendered(folder, changes=None):
-    views = Views(read_mesh(tiny.save_square(folder, changes)), 1, 96)
+    views = Views(read_mesh(meshes.save_square(folder, changes)), 1, 96)
     return render_material(views)[0][views.covered[0]]
 
 
@@ -97,7 +97,7 @@ def test_baking_rendered_views_returns_the_texture(torus):
     views = Views(read_mesh(torus), 6, 128)
     uv = atlas_of(views.mesh, views.corners, 128)
     texture, seen = bake(views, from_frames(to_frames(render_material(views))), uv, 128)
-    original = from_frames(np.concatenate(tiny.textures(), 1))
+    original = from_frames(np.concatenate(meshes.textures(), 1))
     assert np.array_equal(uv, views.mesh.uv) and seen.sum() > 0.95 * (rasterise(uv, 128).face >= 0).sum()
     assert -10 * np.log10(np.square(texture - original)[seen].mean()) > 30
 
@@ -115,7 +115,7 @@ def test_what_no_view_sees_takes_after_its_neighbours_in_space(tmp_path):
     "nodes", [[{"mesh": 0}], [{"mesh": 0, "children": [1]}, {"mesh": 0, "translation": [3, 0, 0]}]]
 )
 def test_uvs_are_replaced_only_if_they_overlap(nodes, tmp_path, caplog):
-    views = Views(read_mesh(tiny.save_square(tmp_path, {"nodes": nodes})), 1, 8)
+    views = Views(read_mesh(meshes.save_square(tmp_path, {"nodes": nodes})), 1, 8)
     uv = atlas_of(views.mesh, views.corners, 64)
     assert np.array_equal(uv, views.mesh.uv) == (len(nodes) == 1) == ("overlap" not in caplog.text)
     assert set(rasterise(uv, 64).face) >= set(range(2 * len(nodes)))
@@ -135,13 +135,13 @@ def test_nodes_rotate_after_scaling_and_accessors_may_be_sparse(tmp_path):
     indices = {"bufferView": 0, "byteOffset": 80, "componentType": 5121}
     sparse = {"count": 3, "indices": indices, "values": {"bufferView": 0}}
     accessor = {"componentType": 5126, "type": "VEC3", "count": 4, "sparse": sparse}
-    mesh = read_mesh(tiny.save_square(tmp_path, {"nodes.0": node, "accessors.0": accessor}))
+    mesh = read_mesh(meshes.save_square(tmp_path, {"nodes.0": node, "accessors.0": accessor}))
     assert np.allclose(mesh.corners[0], [[-1, -2, 5], [1, -2, 5], [1, 2, 5]])
 
 
 @pytest.mark.parametrize(("mode", "signs"), [(5, [1, -1]), (6, [1, 1])])
 def test_strips_and_fans(mode, signs, tmp_path):
-    mesh = read_mesh(tiny.save_square(tmp_path, {PRIMITIVE: {"attributes": {"POSITION": 0}, "mode": mode}}))
+    mesh = read_mesh(meshes.save_square(tmp_path, {PRIMITIVE: {"attributes": {"POSITION": 0}, "mode": mode}}))
     assert mesh.normals[:, 0, 2].tolist() == signs
 
 
@@ -149,7 +149,7 @@ def test_factors_are_linear_and_textures_are_srgb(tmp_path):
     plain = rendered(tmp_path, {PBR: {"baseColorFactor": [0.2159, 0.001, 1, 1], "metallicFactor": 0.5}})
     assert np.allclose(plain, [128 / 255, 0.01292, 1, 1, 0.5], atol=1e-3)
     textured = rendered(tmp_path)
-    assert np.allclose(textured[0], [*tiny.textures()[0][1, 1] / 255, 0.25, 1], atol=0.04)
+    assert np.allclose(textured[0], [*meshes.textures()[0][1, 1] / 255, 0.25, 1], atol=0.04)
     halved = rendered(tmp_path, {f"{PBR}.baseColorFactor": [0.5, 1, 1, 1]})
     assert np.median(halved[:, 0] / textured[:, 0]) == pytest.approx(0.5 ** (1 / 2.2), abs=0.02)
 
@@ -163,13 +163,16 @@ def test_texture_transforms_and_wrapping(tmp_path):
     assert np.allclose(moved(33648, offset=[1, 0]), moved(33071, offset=[1, 0], scale=[-1, 1]), atol=1e-4)
     # A quarter turn about the origin brings the top left corner, moved down by 1, to the bottom left.
     assert np.allclose(
-        moved(33071, rotation=np.pi / 2, offset=[0, 1])[0, :3], tiny.textures()[0][-2, 1] / 255, atol=0.04
+        moved(33071, rotation=np.pi / 2, offset=[0, 1])[0, :3], meshes.textures()[0][-2, 1] / 255, atol=0.04
     )
 
 
 def test_a_gltf_reads_alike_with_a_byte_order_mark_or_embedded_data(tmp_path):
-    data = base64.b64encode(tiny.square()[1]["data.bin"]).decode()
-    usual, path = rendered(tmp_path), tiny.save_square(tmp_path, {"buffers.0.uri": f"data:application/x;base64,{data}"})
+    data = base64.b64encode(meshes.square()[1]["data.bin"]).decode()
+    usual, path = (
+        rendered(tmp_path),
+        meshes.save_square(tmp_path, {"buffers.0.uri": f"data:application/x;base64,{data}"}),
+    )
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes())
     views = Views(read_mesh(path), 1, 96)
     assert np.array_equal(render_material(views)[0][views.covered[0]], usual)
@@ -178,7 +181,7 @@ def test_a_gltf_reads_alike_with_a_byte_order_mark_or_embedded_data(tmp_path):
 @pytest.mark.parametrize("place", ["buffers.0.uri", "images.0.uri"])
 @pytest.mark.parametrize("uri", ["../data.bin", "%2e%2e/data.bin", "..\\data.bin", "{}/data.bin", "file://{}", "link"])
 def test_links_are_followed_only_inside_the_folder(place, uri, tmp_path):
-    tiny.save_square(tmp_path)
+    meshes.save_square(tmp_path)
     (tmp_path / "inner").mkdir()
     (tmp_path / "inner/link").symlink_to(tmp_path / "data.bin")
     with pytest.raises(VcoreError, match="only inside its own folder"):
@@ -223,12 +226,12 @@ def _places(value, prefix=""):
 
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(
-    st.sampled_from(list(_places(tiny.square()[0]))),
+    st.sampled_from(list(_places(meshes.square()[0]))),
     st.sampled_from([None, -1, 0, 1, 2, 1.5, 10**30, "x", "\0", "VEC4", "SCALAR", 5121, [], [[0]], {}, True]),
 )
 def test_any_wrong_value_renders_or_is_refused(tmp_path_factory, place, value):
     try:
-        views = Views(read_mesh(tiny.save_square(tmp_path_factory.getbasetemp() / "wrong", {place: value})), 1, 8)
+        views = Views(read_mesh(meshes.save_square(tmp_path_factory.getbasetemp() / "wrong", {place: value})), 1, 8)
         assert np.isfinite(render_material(views)).all()
     except VcoreError as error:
         assert "wrong" in str(error), json.dumps(value)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import vcore
 from tests.helpers import error, levels_apart
-from tests.matdiff import tiny
+from tests.matdiff import meshes, tiny
 from vcore.errors import VcoreError
 from vcore_matdiff.correspondence import CorrespondenceAttention
 from vcore_matdiff.geometry.materials import render_material
@@ -76,7 +76,7 @@ def test_a_glb_holds_the_mesh_and_its_baked_textures(matdiff, tmp_path):
     views = Views(read_mesh(path), 3, 16)
     assert np.allclose(render_material(views)[views.covered][:, 3:], 128 / 255)
     assert (
-        tiny.glb_tree(path)["asset"]["extras"]["mesh"]["name"] == "box.glb"
+        meshes.glb_tree(path)["asset"]["extras"]["mesh"]["name"] == "box.glb"
         and str(tmp_path).encode() not in path.read_bytes()
     )
     with pytest.raises(VcoreError, match="already exists"):
