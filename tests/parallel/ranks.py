@@ -18,6 +18,7 @@ CONTEXT.set_forkserver_preload(
         *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "clip", "bert", "qwen3_vl", "gemma3")),
         "diffusers.models.autoencoders",
         "torch.distributed.fsdp",
+        "torch.distributed.run",
         "vcore_train.trainer",
         "tests.parallel.work",
     ]
@@ -42,6 +43,11 @@ def _be_rank(environment, folder, function, arguments):
         torch.distributed.all_gather_object([None] * torch.distributed.get_world_size(), None)
     sys.stdout.flush()
     os._exit(0)
+
+
+def start(function, *arguments):
+    (process := CONTEXT.Process(target=function, args=arguments)).start()
+    return process
 
 
 def on_ranks(count, function, *arguments, check=True, seconds=120, gpu=False):

@@ -10,7 +10,7 @@ import pytest
 
 from tests.helpers import SMALL_FLAGS
 from tests.parallel import work
-from tests.parallel.ranks import free_port, on_ranks
+from tests.parallel.ranks import free_port, on_ranks, start
 from tests.train import runs
 from vcore.cli.launch import _cause
 from vcore.cli.ranks import _end_with_launcher
@@ -111,17 +111,14 @@ SAVING = """
 )
 def test_the_launcher_passes_a_signal_on_and_waits_for_its_ranks_to_save(install, tmp_path, number, code, said):
     install("saving", SAVING)
-    # A background job inherits SIG_IGN.
-    start = f"import signal, vcore.cli; signal.signal({int(number)}, signal.SIG_DFL); vcore.cli.main(['save'])"
-    env = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
-    launcher = subprocess.Popen([sys.executable, "-c", start], cwd=tmp_path, env=env, stderr=subprocess.PIPE, text=True)
+    launcher = start(work.launcher, tmp_path, {"PYTHONPATH": str(tmp_path / "site")}, number, "vcore.cli", "save")
     while len(list(tmp_path.glob("ready-*"))) < 2:
-        assert launcher.poll() is None, launcher.communicate()
+        assert launcher.is_alive(), (tmp_path / "stderr").read_text()
         time.sleep(0.05)
-    launcher.send_signal(number)
-    launcher.wait(120)
+    os.kill(launcher.pid, number)
+    launcher.join(120)
     assert [path.read_text() for path in tmp_path.glob("saved-*")] == [str(int(number))] * 2
-    assert (launcher.returncode, launcher.communicate()[1]) == (code, said)
+    assert (launcher.exitcode, (tmp_path / "stderr").read_text()) == (code, said)
 
 
 @pytest.mark.parametrize(
@@ -153,23 +150,34 @@ def test_two_nodes_train_together_and_a_restart_resumes_after_a_rank_is_killed(t
 
     def nodes(steps):
         shared = ["--nnodes", 2, "--nproc-per-node", 1, "--master-addr", "127.0.0.1", "--master-port", free_port()]
-        torchrun = [sys.executable, "-m", "torch.distributed.run", *shared, "--local-addr", "127.0.0.1"]
+        torchrun = [
+            tmp_path,
+            {"GLOO_SOCKET_IFNAME": "lo"},
+            signal.SIGINT,
+            "torch.distributed.run",
+            *shared,
+            "--local-addr",
+            "127.0.0.1",
+        ]
         commands = [
             [*torchrun, "--node-rank", node, "-m", "vcore", "train", config, f"steps={steps}"] for node in (0, 1)
         ]
-        return [subprocess.Popen(list(map(str, x)), env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}) for x in commands]
+        return [start(work.launcher, *command) for command in commands]
+
+    def codes(seconds):
+        return [launcher.join(seconds) or launcher.exitcode for launcher in launchers]
 
     launchers = nodes(100_000)
     try:
         while not any(out.glob("checkpoints/step-*")):
-            assert all(launcher.poll() is None for launcher in launchers)
+            assert all(launcher.is_alive() for launcher in launchers), (tmp_path / "stderr").read_text()
             time.sleep(0.05)
         os.kill(*children(launchers[1]), signal.SIGKILL)
-        assert all(launcher.wait(60) for launcher in launchers)
+        assert all(codes(60))
         saved = max(int(path.name[5:]) for path in out.glob("checkpoints/step-*"))
         before = runs.metrics(out)[:saved]
         launchers = nodes(saved + 2)
-        assert [launcher.wait(120) for launcher in launchers] == [0, 0]
+        assert codes(120) == [0, 0]
     finally:
         for launcher in launchers:
             launcher.terminate()

@@ -15,14 +15,11 @@ import vcore
 from tests.helpers import error, picture
 from tests.lora import test_methods as methods
 from tests.lora.files import base_weights
-from tests.ltx2.tiny import save_pipeline as save_ltx2
 from tests.minimax.tiny import SIZE as H3
-from tests.minimax.tiny import save_pipeline as save_minimax
 from tests.parallel import work
 from tests.parallel.ranks import on_ranks
 from tests.quant.files import demo_weights, save_comfy, save_gguf
 from tests.tasks.media import frames
-from tests.wan.games import save_game
 from vcore import weights
 from vcore.namemap import NameMap, Rule
 from vcore.parallel.cuts import cut_of
@@ -62,11 +59,10 @@ def lora_of_every_kind(path, model):
 
 
 @pytest.fixture(scope="module")
-def cases(tiny, hunyuan, stepvideo, tmp_path_factory):
+def cases(tiny, hunyuan, stepvideo, minimax, ltx2, game, tmp_path_factory):
     """By the number of ranks."""
     folder, demo, wan = tmp_path_factory.mktemp("split"), {"model": "demo"}, {"model": tiny()}
-    minimax, ltx2 = {"model": save_minimax(folder / "h3")}, {"model": save_ltx2(folder / "ltx2", "2.5", True).folder}
-    game, lora = {"model": save_game(folder / "game")}, lora_of_every_kind(folder / "lora.safetensors", tiny())
+    lora = lora_of_every_kind(folder / "lora.safetensors", tiny())
     save_comfy(folder / "comfy.safetensors", demo_weights(), ["fp8", "nvfp4", None, "convrot256", "int8"])
     save_gguf(folder / "dit.gguf", demo_weights(), ["Q8_0", "Q4_K", "Q5_1"])
     comfy, gguf = ({"transformer": folder / name, "max_memory": "20MiB"} for name in ("comfy.safetensors", "dit.gguf"))
@@ -78,9 +74,9 @@ def cases(tiny, hunyuan, stepvideo, tmp_path_factory):
         "wan": ({"model": tiny("i2v")}, SMALL | {"image": picture(), "last_image": picture()}),
         "hunyuan": ({"model": hunyuan}, STILL),
         "stepvideo": ({"model": stepvideo}, STILL | nag),
-        "minimax": (minimax, H3 | {"last_image": picture()}),
-        "ltx2": (ltx2, LTX2 | nag),
-        "game": (game, play),
+        "minimax": ({"model": minimax}, H3 | {"last_image": picture()}),
+        "ltx2": ({"model": ltx2}, LTX2 | nag),
+        "game": ({"model": game}, play),
     }
     two = {name: (*case, TWO) for name, case in families.items()} | {
         "vace": ({"model": tiny("vace")}, SMALL | {"video": frames(5, 32, 48), "strength": 0.9}, TWO),

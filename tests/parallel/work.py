@@ -1,6 +1,9 @@
 """What the ranks do. With one rank, the same functions give the expected results."""
 
+import importlib
 import os
+import signal
+import sys
 
 import torch
 
@@ -12,7 +15,7 @@ from vcore.dense import dense_attention
 from vcore.parallel import _ulysses
 from vcore.parallel.groups import _Exchange, make_mesh
 from vcore_train import checkpoints
-from vcore_train.ranks import whole
+from vcore_train.ranks import local, whole
 
 
 class Stranger(AttentionBackend):
@@ -24,6 +27,11 @@ class Stranger(AttentionBackend):
     def attend(self, q, k, v, call):
         heads = call.head_offset + torch.arange(1, q.shape[2] + 1)
         return dense_attention(q * heads[:, None], k, v) + call.hidden[..., :1, None]
+
+
+def each(jobs):
+    """Several functions and their arguments by name, in one launch."""
+    return {name: function(*arguments) for name, (function, *arguments) in jobs.items()}
 
 
 def generate(cases):
@@ -93,7 +101,7 @@ def train(cases):
     for name, (model, folder, options) in cases.items():
         trainer = runs.trainer_of(model, folder, **options)
         figures = [trainer.step(parts) for parts in trainer.batches.of(range(1, options["steps"] + 1))]
-        own = sum(getattr(x, "_local_tensor", x).numel() for x in trainer.state().values())
+        own = sum(local(getattr(x, "own", x)).numel() for x in trainer.state().values())
         found[name] = figures, state_of(trainer), own
     return found
 
@@ -120,6 +128,16 @@ def exchange_on_nccl():
     group, x = make_mesh("cuda", 1).get_group(), torch.arange(4.0, device="cuda", requires_grad=True)
     (_Exchange.apply(x, [4], [4], group) ** 2).sum().backward()
     return x.grad.tolist(), type(group._get_backend(x.device)).__name__
+
+
+def launcher(folder, environment, heard, module, *arguments):
+    """The `main` of a module that starts ranks, which writes its errors to a file in `folder`."""
+    os.chdir(folder)
+    os.environ.update(environment)
+    sys.path[:0] = environment.get("PYTHONPATH", "").split(os.pathsep)
+    os.dup2(os.open("stderr", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    signal.signal(heard, signal.SIG_DFL)  # A background job inherits SIG_IGN.
+    importlib.import_module(module).main(list(map(str, arguments)))
 
 
 def command(*arguments):

@@ -82,7 +82,7 @@ class Planner:
     def tensor_ranks(self, components: Components, store: Store, ranks: int) -> int:
         """The `tp_size` for so many ranks: of those with which the DiT fits, the one that sends the fewest bytes.
 
-        If there is none, the one that comes nearest.
+        If there is none, one that fits once its blocks are streamed, as shards cannot be, or else the nearest.
         """
         if components.options.sp_size or self._mode != "auto" or not store.shardable:
             return 1
@@ -93,12 +93,13 @@ class Planner:
         stream = tokens * geometry.layers * geometry.heads * geometry.head_dim * self._runtime.dtype.itemsize
         weights = max(part.total for part in store.footprints.values() if part.is_dit)
 
-        def cost(tp: int) -> tuple[float, float]:
+        def cost(tp: int) -> tuple[float, ...]:
             dims = ParallelDims(sp_size=(sp := ranks // tp), tp_size=tp)
             sharded = self.wants_shards(components, store, dims, tp)
             # A layer has up to three sums, each of which is sent twice, and Ulysses sends four tensors.
             sent = 6 * stream / sp * (1 - 1 / tp) + (4 * stream / ranks + sharded * weights / tp) * (1 - 1 / sp)
-            return self._lack(components, store, dims, tp, sharded * sp), sent
+            lack = self._lack(components, store, dims, tp, sharded * sp)
+            return lack if sharded else self._lack(components, store, dims, geometry.layers * tp), lack, sent
 
         return min((size for size in range(1, min(ranks, store.most_tensor_ranks) + 1) if ranks % size == 0), key=cost)
 

@@ -89,9 +89,7 @@ def _as_rank(device: str | None) -> Iterator["Group"]:
     os._exit(code)
 
 
-def on_ranks(
-    work: Callable[["Group"], object], num_gpus: int | None, device: str | None, tp_size: int | None = None
-) -> None:
+def on_ranks(work: Callable[["Group"], object], num_gpus: int | None, device: str | None) -> None:
     """Do a command's work, given the group of all ranks: here, or on `num_gpus` new ranks that run the same command.
 
     Under torchrun, this process is one of the ranks already, and it ends with the work.
