@@ -29,7 +29,7 @@ def thumbnails(clip: NDArray[np.uint8]) -> torch.Tensor:
 
 def _picture(job: "Job", latents: torch.Tensor, source: torch.Tensor | None) -> Image.Image:
     """Decoded frames in a row, under those of the source if the set kept any."""
-    frames = job.pipe.decode(job.trainable.normalise(latents[None].float()), fps=job.defaults.fps).frames
+    frames = np.concatenate(list(job.pipe.decode(job.trainable.normalise(latents[None].float()), fps=job.defaults.fps)))
     moments = np.linspace(0, len(frames) - 1, min(len(frames), _FRAMES) if source is None else len(source))
     rows = [[frames[moment] for moment in moments.round().astype(int)]]
     if source is not None:
