@@ -12,7 +12,8 @@ from vcore._engine.resolve import make
 from vcore.training import make_method
 from vcore_train.config_file import load_config, save_config
 
-RECIPES = sorted((Path(__file__).parents[2] / "recipes").glob("*.yaml"))
+# FastH3's needs a model with sound, and has a test of its own.
+RECIPES = sorted(x for x in (Path(__file__).parents[2] / "recipes").glob("*.yaml") if x.stem != "fasth3")
 LEAST = "model: demo\nmethod: finetune\ndata: set\noutput: out\nsteps: 3\n"
 
 

@@ -64,7 +64,7 @@ def test_overwriting_keeps_the_earlier_run_until_the_new_one_has_a_checkpoint(ti
     runs.after_step(monkeypatch, 4, fail)
     with pytest.raises(vcore.VcoreError, match="no luck"):
         runs.train(tiny(), tmp_path, **options)
-    assert {path.name for path in out.iterdir()} == {"checkpoints", "metrics.jsonl", "resolved.yaml"}
+    assert {path.name for path in out.iterdir()} == {"checkpoints", "metrics.jsonl", "report.html", "resolved.yaml"}
     assert [path.name for path in (out / "checkpoints").iterdir()] == ["step-000003"]
 
 

@@ -18,7 +18,9 @@ from vcore_train.ranks import Sizes
 from vcore_train.roles import RoleModel
 
 # One block's backward pass holds about this many times what its linear layers read and write.
-_WORKING = 2
+_WORKING_COMPILED, _WORKING = 2, 3
+# The rest of the device's memory is for fragmentation.
+_DEVICE_SHARE = 0.92
 # The rest of the host's memory is for the data, for checkpoints and for other programs.
 _HOST_SHARE = 0.8
 
@@ -50,7 +52,7 @@ class Room:
         return cls(memory.room(device, config.memory_cap, 0), _HOST_SHARE * memory.host_room())
 
     def holds(self, fit: Fit) -> bool:
-        return fit.device_bytes <= self.device and fit.host_bytes <= self.host
+        return fit.device_bytes <= _DEVICE_SHARE * self.device and fit.host_bytes <= self.host
 
 
 def _trained_count(role: RoleModel, config: Config) -> int:
@@ -101,7 +103,8 @@ class Needs:
         )
         features = max((sum(x.in_features + x.out_features for x in own) for own in linears), default=0)
         stream = tokens * geometry.layers * geometry.heads * geometry.head_dim
-        return _WORKING * tokens * features * case.dtype.itemsize, 4 * stream, case.dtype.itemsize * stream
+        working = (_WORKING_COMPILED if role.compiles else _WORKING) * tokens * features
+        return working * case.dtype.itemsize, 4 * stream, case.dtype.itemsize * stream
 
     def _candidates(self, shapes: Iterable[tuple[int, ...]]) -> Iterator[Fit]:
         """The quickest first. Copies hide behind the computing, and recomputation does not."""

@@ -113,8 +113,10 @@ class Job:
         """The rows, the validation, the files and the memory."""
         self._check_rows()
         self._check_trigger()
-        if config.held_out and not self.method.needs_clips and STATES not in self.method.columns:
-            raise VcoreError(f"the losses of {config.method} do not measure a fit to clips, so leave out held_out")
+        if config.held_out and len({role_model.role for role_model in self.models.values()}) > 1:
+            raise VcoreError(
+                f"the losses of {config.method} depend on other networks than the student, so leave out held_out"
+            )
         self.defaults = self._defaults()
         mention_surprises(self)
         self.validation = self._validation()
@@ -132,7 +134,7 @@ class Job:
         self.fit = Needs(list(self.models.values()), config, self.sizes).fit(set(self.shapes), self.room)
         if not self.room.holds(self.fit):
             log.warning(
-                f"training may take {gib(self.fit.device_bytes)}, and has room for {gib(max(self.room.device, 0))}. "
+                f"training may take {gib(self.fit.device_bytes)} of the {gib(max(self.room.device, 0))} at hand. "
                 f"If it runs out, {MEMORY_ADVICE}"
             )
 

@@ -25,9 +25,6 @@ if TYPE_CHECKING:
     from vcore_train.job import Job
     from vcore_train.roles import RoleModel
 
-# Compiling takes about a minute, which a smaller model or a shorter run would not repay.
-_LEAST_PARAMETERS_TO_COMPILE, _LEAST_STEPS_TO_COMPILE = 100_000_000, 50
-
 
 class DiTNetwork:
     """Implements `vcore.training.CausalNetwork` and `PartNetwork`. `trained` holds what the optimiser moves."""
@@ -45,11 +42,7 @@ class DiTNetwork:
 
         on_gpu = runtime.device.type == "cuda" and not triton_obstacle(runtime.device)
         fuse(self.dit, on_gpu and runtime.dtype != torch.float32)
-        large = sum(parameter.numel() for parameter in self.dit.parameters()) >= _LEAST_PARAMETERS_TO_COMPILE
-        compile = (
-            on_gpu and large and config.steps >= _LEAST_STEPS_TO_COMPILE if config.compile is None else config.compile
-        )
-        blocks.take_over(self.dit.repeated_blocks(), self._weights, compile, recomputation)
+        blocks.take_over(self.dit.repeated_blocks(), self._weights, role.compiles, recomputation)
 
     def weight(self, name: str, parameter: Tensor, trained: Mapping[str, Tensor]) -> Tensor:
         """The DiT's parameter `name`, if the trained ones had these values."""

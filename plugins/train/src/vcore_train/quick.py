@@ -5,8 +5,11 @@ import importlib.util
 import inspect
 import json
 import logging
+import math
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +93,7 @@ def _fitting(config: Config, lead: RoleModel, ranks: int) -> Config:
     for size in _sizes(pipe, config.size):
         shape = pipe.model.latent_shape(pipe.defaults(**size))[1:]
         for own, need in zip(configs, needs, strict=True):
-            if need.fits(shape, room):
+            if need.fits(shape, room) and needs[0].fits(shape, Room(room.device, math.inf)):
                 return own.changed(**size)
     return configs[-1].changed(**size)
 
@@ -129,16 +132,25 @@ def unprepared(config: Config) -> str | None:
     return json.dumps({"config": config.model_dump(mode="json"), "inputs_to_prepare": counts}, indent=2)
 
 
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:6]
+
+
 def _prepare(config: Config, source: Path, world: Group) -> Path:
-    folder = config.output / "data" / f"{source.stem[:40]}-{hashlib.sha256(os.fsencode(source)).hexdigest()[:8]}"
-    if config.resume and Output(config).config.is_file() and (folder / MANIFEST).is_file():
-        return folder
+    """Other settings make another set, so that a run which is to be replaced keeps its own."""
+    name, resolved = f"{source.stem[:40]}-{_digest(str(source))}", Output(config).config
+    for earlier in load_config(resolved).all_data if config.resume and resolved.is_file() else ():
+        if earlier.name.startswith(name):
+            return earlier
+    settings = config.model_dump(include={"model", "preset", "dtype", "trigger", *_SIZE})
+    settings["model_option"] = [f"{option}={value}" for option, value in config.model_options.items()]
+    folder = config.output / "data" / f"{name}-{_digest(settings)}"
     given = {name: x.default for name, x in inspect.signature(command.prepare).parameters.items()}
-    given |= config.model_dump(include={"model", "preset", "device", "dtype", "trigger", "overwrite", *_SIZE})
-    options = [f"{name}={value}" for name, value in config.model_options.items()]
-    given |= {"source": source, "output": folder, "model_option": options}
+    given |= {**settings, "source": source, "output": folder, "device": config.device, "overwrite": True}
     # The size is that of a clip in the usual aspect, and others keep their own.
-    run.run(given | ({"buckets": True} if config.height else {}), world)
+    given |= {"buckets": True} if config.height else {}
+    with redirect_stdout(sys.stderr):  # The command prints the export's name alone.
+        run.run(given, world)
     world.collect(None)
     return folder
 

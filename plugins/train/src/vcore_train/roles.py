@@ -18,6 +18,7 @@ from vcore.memory import packer
 from vcore.parts import Weights
 from vcore.pipeline import Pipeline
 from vcore.request import Request
+from vcore.runtime import triton_obstacle
 from vcore.training import Role, StepwiseBackend, Task, TrainingMethod
 from vcore.transform import Change, Transform
 from vcore_train.adapter import Factors, choose_targets, starting_factors
@@ -25,6 +26,8 @@ from vcore_train.aware import Aware
 from vcore_train.config import Config, RoleConfig
 from vcore_train.encoders import built_parts
 
+# Compiling takes about a minute, which a smaller model or a shorter run would not repay.
+_LEAST_PARAMETERS_TO_COMPILE, _LEAST_STEPS_TO_COMPILE = 100_000_000, 50
 _OF_THE_MODEL = ("preset", "model_options", "transformer", "transformer_2")
 
 
@@ -78,6 +81,7 @@ class RoleModel:
         self.part = cast(Weights, parts[dit])
         self.targets = choose_targets(self.part, config.lora) if config.lora and role.trainable else []
         self.in_full, self._config = role.trainable and not config.lora, config
+        self._large = sum(x.numel() for x in self.part.module.parameters()) >= _LEAST_PARAMETERS_TO_COMPILE
         self.start_factors: dict[str, Factors] = {}
         self.start_changes: list[Change] = []
         if config.lora and config.lora.start and role.exported:
@@ -102,6 +106,14 @@ class RoleModel:
         self.targets = [piece for piece in pieces if piece.stored in trained]
 
     @property
+    def compiles(self) -> bool:
+        config, device = self._config, self.pipe.runtime.device
+        if config.compile is not None:
+            return config.compile
+        long = bool(config.epochs) or config.steps >= _LEAST_STEPS_TO_COMPILE
+        return device.type == "cuda" and self._large and long and not triton_obstacle(device)
+
+    @property
     def start_digest(self) -> str | None:
         """Of the values that the LoRA starts from, wherever their files lie."""
         tensors = [*itertools.chain(*self.start_factors.values()), *(x.up for x in self.start_changes)]
@@ -122,7 +134,8 @@ class RoleModel:
         """Equal for roles whose DiTs load alike, once their files have been checked."""
         checkpoint, part = self.pipe.checkpoint, self.part
         files = frozenset(tensor.path.resolve() for tensor in part.stored(checkpoint).values())
-        return files, part.folder, repr(part.module), repr(getattr(part.module, "config", None))
+        shapes = tuple((name, x.shape) for name, x in part.module.named_parameters())
+        return files, type(part.module), shapes, repr(getattr(part.module, "config", None))
 
     @functools.cached_property
     def packers(self) -> list[Transform]:
