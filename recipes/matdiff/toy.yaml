@@ -4,7 +4,7 @@ method: finetune
 method_options: {density: logit_normal, uniform_share: 0.2}
 data: outputs/toy/set
 output: outputs/toy/with
-steps: 2500
+steps: 2000
 dtype: float32
 batch_size: 3
 caption_dropout: 0.1

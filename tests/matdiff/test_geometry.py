@@ -121,6 +121,15 @@ def test_uvs_are_replaced_only_if_they_overlap(nodes, tmp_path, caplog):
     assert set(rasterise(uv, 64).face) >= set(range(2 * len(nodes)))
 
 
+def test_a_mesh_that_is_unwrapped_in_pieces_has_one_even_atlas(tmp_path, monkeypatch):
+    monkeypatch.setattr("vcore_matdiff.geometry.atlas._PIECE", 50)
+    views = Views(mesh_of(trimesh.creation.icosphere(2), tmp_path), 1, 8)
+    uv = atlas_of(views.mesh, views.corners, 256)
+    density = np.abs(np.linalg.det(uv[:, 1:] - uv[:, :1])) / np.linalg.norm(face_normals(views.corners), axis=1)
+    assert density.max() < 2 * density.min()
+    assert np.array_equal(*(rasterise(uv, 97, from_above).face for from_above in (True, False)))
+
+
 def test_a_scene_is_placed_as_trimesh_places_it(tmp_path):
     scene, turn = trimesh.Scene(), trimesh.transformations.rotation_matrix(1, [1, 2, 3], [1, 0, 0])
     scene.add_geometry(trimesh.creation.box(), "a", transform=turn)

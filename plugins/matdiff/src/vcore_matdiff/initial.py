@@ -50,8 +50,11 @@ def _added(dit: nn.Module) -> dict[str, Tensor]:
 
 
 def _matvae(module: nn.Module, rgb: Stored) -> dict[str, Tensor]:
-    """The RGB VAE, widened with zeros, and with offsets of zero in place of the encoder's result."""
+    """The RGB VAE, widened, and with offsets of zero in place of the encoder's result."""
     tensors = {name: torch.zeros(x.shape) for name, x in module.named_parameters()}
+    # If the new inputs' weights were zeros too, roughness and metallic would have no path along which to be learnt.
+    spread = float(read_tensor(rgb["encoder.conv_in.weight"]).float().std())
+    tensors["encoder.conv_in.weight"].normal_(std=spread, generator=torch.Generator().manual_seed(0))
     for name, tensor in tensors.items():
         if not name.startswith("encoder.conv_out."):
             tensor[tuple(map(slice, rgb[name].shape))] = read_tensor(rgb[name])

@@ -55,9 +55,9 @@ class MatVAETraining(TrainingMethod):
         def terms(vae: Any) -> dict[str, Tensor]:
             d_mean, d_log_std = vae.offsets(material).chunk(2, 1)
             latents = mean + d_mean + std * d_log_std.exp() * noise
-            found = {"reconstruction": F.l1_loss(vae.decode(latents), material)}
+            found = {"reconstruction": F.mse_loss(vae.decode(latents), material)}
             if options.locality_weight:
-                found["locality"] = F.l1_loss(vae.decode(crop(latents, 1)), crop(material, vae.stride))
+                found["locality"] = F.mse_loss(vae.decode(crop(latents, 1)), crop(material, vae.stride))
             return {**found, "kl": divergence(d_mean, d_log_std, std).mean(), "offset": d_mean.abs().mean()}
 
         found = cast(PartNetwork, networks[MATVAE]).apply(terms)

@@ -13,6 +13,8 @@ log = logging.getLogger("vcore")
 _UP = np.array([0, 0, 1])
 # Artists' atlases often have a few slivers that overlap or have collapsed.
 _NEGLIGIBLE = 0.002
+# xatlas takes time by nearly the square of a mesh's triangles, so it gets pieces of at most this many.
+_PIECE = 4096
 
 
 def rasterise(uv: Array, size: int, from_above: bool = True) -> Hits:
@@ -40,19 +42,32 @@ def welded(rows: Array) -> tuple[Array, Array]:
     return rows[first], numbers
 
 
+def _pieces(centres: Array, triangles: Array) -> list[Array]:
+    """Halves of halves, across their longest sides."""
+    if len(triangles) <= _PIECE:
+        return [triangles]
+    own = centres[triangles]
+    halves = np.array_split(triangles[own[:, np.ptp(own, 0).argmax()].argsort(kind="stable")], 2)
+    return [piece for half in halves for piece in _pieces(centres, half)]
+
+
 def unwrapped(corners: Array, size: int) -> Array:
     import xatlas
 
-    # xatlas leaves out triangles whose area is small in absolute terms.
-    vertices, numbers = welded(corners.reshape(-1, 3) * 1000)
-    atlas, packing = xatlas.Atlas(), xatlas.PackOptions()
+    atlas, packing, pieces = xatlas.Atlas(), xatlas.PackOptions(), _pieces(corners.mean(1), np.arange(len(corners)))
     packing.resolution, packing.padding = size, 2
-    atlas.add_mesh(vertices, numbers.reshape(-1, 3).astype(np.uint32))
+    for piece in pieces:
+        # xatlas leaves out triangles whose area is small in absolute terms.
+        vertices, numbers = welded(corners[piece].reshape(-1, 3) * 1000)
+        atlas.add_mesh(vertices, numbers.reshape(-1, 3).astype(np.uint32))
     atlas.generate(pack_options=packing)
     if atlas.atlas_count != 1:
         raise VcoreError("the mesh could not be unwrapped into one texture. Give it UVs in a modelling program")
-    _, faces, uv = atlas[0]
-    return uv[faces]
+    uv = np.empty((len(corners), 3, 2), np.float32)
+    for number, piece in enumerate(pieces):
+        _, faces, own = atlas[number]
+        uv[piece] = own[faces]
+    return uv
 
 
 def atlas_of(mesh: Mesh, corners: Array, size: int) -> Array:
