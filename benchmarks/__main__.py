@@ -33,6 +33,7 @@ SUITES = {
     "causal": "cuda",
     "training": "cuda",
     "parallel": "cuda",
+    "matdiff": "cuda",
     "dit": "cuda",
     "decode": "cuda",
     "encode": "cuda",

@@ -33,6 +33,7 @@ vcore.media.clips: crop_to resample
 vcore.media.image: is_still read_image
 vcore.media.inputs: Clip
 vcore.media.metrics: Similarity similarity
+vcore.media.product: PRODUCT Product
 vcore.media.read: Frame open_video read_frames timed_frames turns upright
 vcore.media.sound: Sound
 vcore.media.truncation: is_truncated

@@ -16,6 +16,8 @@ def _write_inputs():
     sys.path.append(str(ROOT))
     from tests.hunyuan import tiny as hunyuan
     from tests.ltx2 import tiny as ltx2
+    from tests.matdiff import meshes
+    from tests.matdiff import tiny as matdiff
     from tests.minimax import tiny as minimax
     from tests.stepvideo import tiny as stepvideo
     from tests.train.sets import write_folder
@@ -26,6 +28,8 @@ def _write_inputs():
     stepvideo.save_pipeline(Path("stepvideo"))
     minimax.save_pipeline(Path("minimax"))
     ltx2.save_pipeline(Path("ltx2"))
+    matdiff.save_model(matdiff.save_sd3(Path("sd3"), t5=False), Path("matdiff"))
+    meshes.save_textured(Path("torus.glb"))
     write_folder(Path("clips"), count=1)
 
 
@@ -36,6 +40,12 @@ def _with_sound(model, *flags):
     script("vcore", "run", "a red ball", "-m", model, *size, *flags, "-o", "video.mp4", "--overwrite")
     with av.open("video.mp4") as file:
         assert file.streams.video and file.streams.audio
+
+
+def _material(model):
+    small = "--height", 16, "--width", 16, "--steps", 1, "--texture-size", 16, "--device", "cpu"
+    script("vcore", "run", "oak", "-m", "./matdiff", "--mesh", "torus.glb", *small, "-o", "oak.glb", "--overwrite")
+    assert Path("oak.glb").read_bytes().startswith(b"glTF")
 
 
 def _block_sparse(model):
@@ -92,6 +102,7 @@ USES = {
     "vcore-stepvideo": lambda model: video("-m", "./stepvideo", frames=17),
     "vcore-minimax": lambda model: _with_sound("./minimax", "--num-frames", 22, "--steps", 1),
     "vcore-ltx2": lambda model: _with_sound("./ltx2", "--num-frames", 9, "--max-sequence-length", 16),
+    "vcore-matdiff": _material,
     "vcore-demo": lambda model: video("-m", "demo"),
     "vcore-block-sparse": _block_sparse,
     "vcore-attn-sta": lambda model: video(
@@ -112,6 +123,7 @@ USES = {
 HINTS = {
     "vcore-minimax": ("run", "a red ball", "-m", "./minimax"),
     "vcore-ltx2": ("run", "a red ball", "-m", "./ltx2"),
+    "vcore-matdiff": ("run", "oak", "-m", "./matdiff"),
     "vcore-attn-sage": ("run", "a red ball", "--attention", "sage"),
     "vcore-enhance": ("run", "a red ball", "--decoder", "tiny.safetensors"),
     "vcore-cache": ("run", "a red ball", "--teacache"),

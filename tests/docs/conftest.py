@@ -5,6 +5,7 @@ from diffusers import HunyuanVideoPipeline
 
 from tests.docs import flags, inputs
 from tests.hunyuan.tiny import save_image_pipeline
+from tests.matdiff.tiny import save_sd3
 
 
 @pytest.fixture(scope="session")
@@ -29,6 +30,8 @@ def hub(published, tiny, request, tmp_path, tmp_path_factory, monkeypatch):
                 save_image_pipeline(folder := tmp_path_factory.mktemp("commit"), base, "token_replace")
                 published[repo] = folder
             return published[repo]
+        if "stable-diffusion-3" in repo:
+            return save_sd3(tmp_path / "sd3", t5=False) if not (tmp_path / "sd3").exists() else tmp_path / "sd3"
         for family in ("hunyuan", "stepvideo"):
             if family in repo.lower():
                 return request.getfixturevalue(family)

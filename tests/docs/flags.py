@@ -10,6 +10,7 @@ import vcore.cli
 from vcore_enhance.interpolate import Interpolate
 from vcore_enhance.upscale import Upscale
 from vcore_hunyuan.model import Hunyuan
+from vcore_matdiff.model import MatDiff
 from vcore_stepvideo.model import StepVideo
 from vcore_wan.matrix.model import MatrixGame
 from vcore_wan.model import Wan
@@ -43,7 +44,7 @@ def benchmark_flags():
 @functools.cache
 def model_flags():
     """`vcore run` takes a model's own settings as flags, which its help does not list."""
-    kinds = (Wan, Hunyuan, StepVideo, MatrixGame, Interpolate, Upscale)
+    kinds = (Wan, Hunyuan, StepVideo, MatrixGame, MatDiff, Interpolate, Upscale)
     return {f"--{name.replace('_', '-')}" for kind in kinds for name in kind.request_type.model_fields}
 
 

@@ -44,9 +44,9 @@ def small_requests():
 class Reader:
     """Works in the current folder. `home` is the package that the page belongs to, and `folder` a checkpoint."""
 
-    def __init__(self, home, folder, cli, commands, pip_install):
+    def __init__(self, home, folder, cli, commands, pip_install, rules=Vcore):
         placeholders = {"MODEL": MODEL, "FOLDER": str(folder)}
-        self.folder, self.vcore = folder, Vcore(cli, commands, placeholders)
+        self.folder, self.vcore = folder, rules(cli, commands, placeholders)
         self.programs = Programs(home, self.vcore, pip_install).by_name()
         self.variables = {"__name__": "snippet", "vcore": vcore, "pipe": vcore.Pipeline(MODEL), **placeholders}
         shutil.copytree(ROOT / "recipes", "recipes")

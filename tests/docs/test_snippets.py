@@ -6,16 +6,18 @@ import pytest
 
 from tests.docs.pages import PAGES, ROOT, Snippet, name_of, snippets
 from tests.docs.reader import Reader
+from tests.matdiff.manual import MatDiffVcore
 
 
 @pytest.fixture
 def reader_in(hub, tiny, cli, commands, pip_install):
-    return lambda home: Reader(home, tiny(), cli, commands, pip_install)
+    return lambda home, *rules: Reader(home, tiny(), cli, commands, pip_install, *rules)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(snippets(page))], ids=name_of)
 def test_a_page_can_be_followed(page, reader_in):
-    reader = reader_in(page.parent if (page.parent / "pyproject.toml").exists() else ROOT)
+    rules = [MatDiffVcore] if page.name == "matdiff.md" else []
+    reader = reader_in(page.parent if (page.parent / "pyproject.toml").exists() else ROOT, *rules)
     for snippet in snippets(page):
         try:
             reader.follow(snippet)
