@@ -44,7 +44,7 @@ class LTX2Trainable(Trainable):
     text_parts = TEXT_PARTS
     video_parts = ("encoder", "audio_encoder")
     image_parts, image_columns = ("encoder",), (FIRST_FRAME,)
-    stream_columns = {AUDIO: AUDIO_LATENT}  # noqa: RUF012
+    stream_columns = {AUDIO: AUDIO_LATENT}
     takes_sound, renoises = True, False
 
     @property

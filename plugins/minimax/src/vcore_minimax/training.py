@@ -43,7 +43,7 @@ class MiniMaxTrainable(Trainable):
     options: Conditioning
     text_parts = ("tokenizer", "text_encoder")
     video_parts = ("encoder", "audio_encoder")
-    stream_columns = {AUDIO: AUDIO_LATENT}  # noqa: RUF012
+    stream_columns = {AUDIO: AUDIO_LATENT}
     takes_sound, renoises = True, False
 
     @property

@@ -3,12 +3,19 @@
 import gc
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 import torch
 
-from vcore.parts import Part
+from vcore import memory
+from vcore.checkpoint import Checkpoint
+from vcore.parts import Part, Weights
 from vcore.runtime import Runtime
 from vcore.trainable import Encoders, Row, Trainable
+from vcore.transform import load_transformed
+
+# The rest of the device is for the VAE and its work.
+_MOST_FOR_AN_ENCODER = 0.6
 
 
 def built_parts(trainable: Trainable, runtime: Runtime) -> Mapping[str, Part]:
@@ -26,9 +33,19 @@ def checked_parts(trainable: Trainable, runtime: Runtime, names: Iterable[str]) 
     return parts
 
 
+def _load(part: Part, checkpoint: Checkpoint, runtime: Runtime) -> Any:
+    """The blocks of an encoder that is too large for the GPU are streamed from the host."""
+    device = runtime.device
+    if device.type != "cuda" or not isinstance(part, Weights) or not (blocks := list(part.named_blocks())):
+        return part.load(checkpoint, runtime)
+    if memory.footprint(part, runtime, ()).total <= _MOST_FOR_AN_ENCODER * memory.room(device, None, 0):
+        return part.load(checkpoint, runtime)
+    return load_transformed(part, checkpoint, runtime, [memory.Offloaded(blocks, len(blocks) - 1, device)])
+
+
 def load_encoders(trainable: Trainable, runtime: Runtime, names: Iterable[str]) -> Encoders:
     parts = checked_parts(trainable, runtime, names)
-    return Encoders({name: part.load(trainable.model.checkpoint, runtime) for name, part in parts.items()}, runtime)
+    return Encoders({name: _load(part, trainable.model.checkpoint, runtime) for name, part in parts.items()}, runtime)
 
 
 @torch.no_grad()
