@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from diffusers import WanTransformer3DModel
 
 from benchmarks import full_size
 from benchmarks.dit import SIZE
-from benchmarks.harness import GIB, Bench, Row, process_peak, race, relative_error
+from benchmarks.harness import Bench, Row, process_peak, relative_error
+from benchmarks.random_training import peer_step
 from vcore.cli import main
 from vcore.media.write import write_video
 from vcore_train.config_file import load_config
@@ -55,28 +55,6 @@ def train(config: Path, *overrides: str) -> list[dict[str, float]]:
 
 
 @torch.enable_grad()
-def peer_step() -> tuple[float, float]:
-    """Float32 weights under autocast, checkpointed, with fused AdamW, on a batch that is already on the GPU."""
-    torch.cuda.reset_peak_memory_stats()
-    with torch.device("cuda"):
-        model = WanTransformer3DModel(**full_size.DIT).train()
-        clean, text, timestep = torch.randn(1, 16, 21, 60, 104), torch.randn(1, 512, 4096), torch.tensor([700.0])
-    model.enable_gradient_checkpointing()
-    optimiser = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-
-    def step() -> None:
-        noise = torch.randn_like(clean)
-        with torch.autocast("cuda", torch.bfloat16):
-            velocity = model(clean.lerp(noise, 0.7).bfloat16(), timestep, text.bfloat16()).sample
-        (velocity.float() - (noise - clean)).square().mean().backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
-        optimiser.step()
-        optimiser.zero_grad()
-
-    return race(step, rounds=3)[0], torch.cuda.max_memory_allocated() / GIB
-
-
-@torch.enable_grad()
 def gradients(config: Path, compile: bool) -> dict[str, torch.Tensor]:
     trainer = Trainer(Job(load_config(config, [f"compile={compile}"])))
     [[batch]] = trainer.batches.of(range(1, 2))
@@ -93,8 +71,8 @@ def compiled_error(config: Path) -> float:
 def measure(bench: Bench) -> Iterator[Row]:
     config = prepare(full_size.wan(bench.scratch / "wan1.3b"), bench.scratch / "training")
     gc.collect()
-    theirs, their_peak = peer_step()
-    for name, sparsity, target in (("Dense", 0, 1.3), ("VSA at 0.9", 0.9, 2.5)):
+    theirs, their_peak = peer_step(full_size.DIT, (16, 21, 60, 104))
+    for name, sparsity, target in (("Dense", 0, 1.3), ("VSA at 0.9", 0.9, 3.1)):
         lines = train(config, *(["attention=vsa", f"attention.sparsity={sparsity}"] if sparsity else []))
         seconds = statistics.median(line["step_seconds"] for line in lines[WARM_UP:])
         waiting = statistics.mean(line["data_seconds"] for line in lines[WARM_UP:])
@@ -107,12 +85,7 @@ def measure(bench: Bench) -> Iterator[Row]:
     yield Row("Largest error of a compiled gradient against the eager one", "", compiled_error(config), limit=0.1)
 
     gc.collect()
-    total = torch.cuda.get_device_properties(0).total_memory
-    torch.cuda.set_per_process_memory_fraction((LORA_CAP_GIB - 1) * GIB / total)  # CUDA itself takes the rest.
-    try:
-        lines = train(config, "lora.rank=32", "activation_checkpointing=offload", "steps=3")
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    lines = train(config, "lora.rank=32", "activation_checkpointing=offload", f"max_memory={LORA_CAP_GIB}", "steps=3")
     yield Row("LoRA of rank 32, offloading: step", "s", lines[-1]["step_seconds"])
     yield Row("LoRA: peak of allocated memory", "GiB", lines[-1]["peak_memory_gib"])
     yield Row("LoRA: peak of the card's memory", "GiB", process_peak(), limit=LORA_CAP_GIB)

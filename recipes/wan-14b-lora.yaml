@@ -2,4 +2,3 @@
 extends: wan-1.3b-lora.yaml
 model: Wan-AI/Wan2.1-T2V-14B-Diffusers
 output: outputs/wan-14b-lora
-activation_checkpointing: offload

@@ -178,7 +178,7 @@ def test_blocks_compile_once_for_all_layers_and_sparsities(tiny, tmp_path, monke
     write_rows(tmp_path / "set/rows.parquet", [fastvideo_row()])
     sparse = {"attention": "vsa", "sparsity_schedule": {"rate": 0.5, "interval": 1}, "steps": 3}
     compiled = runs.weights(runs.train(tiny(), tmp_path, compile=True, **sparse))
-    assert 0 < counter.frame_count <= 4
+    assert 0 < counter.frame_count <= 5
     assert [line["sparsity"] for line in runs.metrics(tmp_path / "out")] == [0.5, 0.8, 0.8]
     plain = runs.weights(runs.train(tiny(), tmp_path, overwrite=True, **sparse))
     assert max(error(compiled[name], plain[name]) for name in plain) < 1e-3

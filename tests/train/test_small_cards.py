@@ -1,6 +1,7 @@
 """A LoRA on a frozen base that is shared, streamed or held in low bits."""
 
 import itertools
+import weakref
 from importlib.util import find_spec
 
 import pytest
@@ -88,6 +89,16 @@ def test_roles_share_their_base_and_nothing_that_they_train(tiny, tmp_path):
     before = teacher(*inputs)
     take(trainer, 1, 3)
     assert torch.equal(teacher(*inputs), before) and not torch.equal(trainer.networks["student"](*inputs), before)
+
+
+def test_a_streamed_base_leaves_for_the_samples_and_training_goes_on_exactly(tiny, tmp_path):
+    options = LORA | SMALLEST | {"ema": {}, "attention": "vsa"}
+    staying, leaving = (runs.trainer_of(tiny(), tmp_path, **options) for _ in range(2))
+    weight = weakref.ref(leaving.networks["student"].dit.blocks[0].qkv.weight)
+    assert take(staying, 1, 1) == take(leaving, 1, 1)
+    with leaving.making_room():
+        assert weight() is None
+    assert take(staying, 2, 3) == take(leaving, 2, 3) and runs.same(staying.state(), leaving.state())
 
 
 RESUMED = {

@@ -236,8 +236,8 @@ class Config(Options):
         small = [name for name in ("quantize_base", "streamed_blocks") if getattr(self, name)]
         if not self.lora and (small or self.export == "lora"):
             raise ValueError(f"{small[0] if small else 'export=lora'} goes with lora")
-        if small and (self.activation_checkpointing == "none" or (self.tp_size or 1) > 1 or self.shard_size):
-            raise ValueError(f"{small[0]} does not go with activation_checkpointing=none, tp_size or shard_size")
+        if small and (self.activation_checkpointing == "none" or self.shard_size):
+            raise ValueError(f"{small[0]} does not go with activation_checkpointing=none or shard_size")
         if self.quantize_base and self.export == "full":
             raise ValueError("a run with quantize_base exports its LoRA alone, so leave out export")
         if self.export_dtype and (self.quantize_base or self.export == "lora"):

@@ -125,7 +125,9 @@ class Needs:
                 x.blocks[at] for x in self._footprints for at in spread(min(count, len(x.blocks)), len(x.blocks))
             ]
             frozen = sum(x.total for x in self._footprints) - sum(streamed) + 2 * max(streamed, default=0)
-            frozen = frozen // (self._shares if self._sharded else 1) + (0 if on_host else self._on_demand)
+            frozen = frozen // (self._shares if self._sharded else self._sizes.tensor) + (
+                0 if on_host else self._on_demand
+            )
             host = sum(streamed) + (self._on_demand if on_host else 0) + (inputs if mode == "offload" else 0)
             yield Fit(mode, count, on_host, self._sharded, frozen + self._state_bytes + block + kept[mode], host, block)
 

@@ -83,19 +83,22 @@ def _roles(config: Config) -> list[RoleModel]:
 
 
 def _fitting(config: Config, lead: RoleModel, ranks: int) -> Config:
-    """The largest clips that fit, on a low-bit base only where the host cannot hold the exact one."""
+    """The largest clips that fit. Where the host cannot hold the exact base, shorter clips come before low bits."""
     pipe, sizes = lead.pipe, Sizes.choose(config, ranks)
     room, configs = Room.of(pipe.runtime.device, config), [config]
     fixed = config.model_fields_set & {"quantize_base", "export_dtype", "tp_size", "shard_size"}
     if config.export == "lora" and config.activation_checkpointing != "none" and not fixed and _has_int8():
         configs.append(config.changed(quantize_base="int8"))
     needs = [Needs(_roles(own), own, sizes) for own in configs]
-    for size in _sizes(pipe, config.size):
-        shape = pipe.model.latent_shape(pipe.defaults(**size))[1:]
+    tried = [(size, pipe.model.latent_shape(pipe.defaults(**size))[1:]) for size in _sizes(pipe, config.size)]
+    for size, shape in tried:
+        if size["height"] == tried[0][0]["height"] and needs[0].fits(shape, room):
+            return config.changed(**size)
+    for size, shape in tried:
         for own, need in zip(configs, needs, strict=True):
             if need.fits(shape, room) and needs[0].fits(shape, Room(room.device, math.inf)):
                 return own.changed(**size)
-    return configs[-1].changed(**size)
+    return configs[-1].changed(**tried[-1][0])
 
 
 def _has_int8() -> bool:

@@ -1,11 +1,13 @@
 """The model, backend and LoRA that fill each of a method's roles, checked without loading weights."""
 
+import copy
 import dataclasses
 import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import cast
 
@@ -147,6 +149,14 @@ class RoleModel:
             kept = (x.packing.keep(part, stored, (), self.pipe.runtime) for x in stored.values() if x.packing)
             found += itertools.islice(filter(None, kept), 1)
         return [*found, packer(config.quantize_base)] if config.quantize_base else found
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Loading fills `part` in. Afterwards it is on the meta device again, so that only a trainer holds weights."""
+        blank = copy.deepcopy(self.part)
+        yield
+        self.part = blank
+        vars(self).pop("packers", None)
 
     def check_files(self) -> None:
         """Fetch the DiT's files, and see that they fit."""

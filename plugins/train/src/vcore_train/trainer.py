@@ -35,6 +35,7 @@ from vcore_train.logs import Record, logging_to
 from vcore_train.network import DiTNetwork
 from vcore_train.optimiser import Optimiser, scaled
 from vcore_train.recomputation import Recomputation
+from vcore_train.roles import RoleModel
 from vcore_train.stopping import Stop, Stops, stopping_on_error, surviving_lost_output
 
 log = logging.getLogger("vcore")
@@ -48,6 +49,12 @@ def _peak_gib(device: torch.device) -> float:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
+
+
+def _free_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch._C._host_emptyCache()  # The pinned memory of offloaded inputs.
 
 
 def _recomputation(job: Job) -> Recomputation:
@@ -64,10 +71,17 @@ class Trainer:
         self.job, config = job, job.config
         prompts = ["" if config.caption_dropout or config.joint_dropout else None, job.method.negative_prompt]
         self.batches = Batches(job, *encode_prompts(job.trainable, job.runtime, prompts))
-        loader, self.recomputation = Loader(job), _recomputation(job)
-        self.networks = {
-            name: DiTNetwork(role, job, loader.load(role), self.recomputation) for name, role in job.models.items()
-        }
+        self.recomputation, self.previews = _recomputation(job), dict[str, Tensor]()
+        self._load()
+
+    def _network(self, role: RoleModel, loader: Loader) -> DiTNetwork:
+        with role.loading():
+            loaded = loader.load(role)
+        return DiTNetwork(role, self.job, loaded, self.recomputation)
+
+    def _load(self) -> None:
+        job, config, loader = self.job, self.job.config, Loader(self.job)
+        self.networks = {name: self._network(role, loader) for name, role in job.models.items()}
         [(shape, _)] = Counter(job.shapes).most_common(1)
         self.optimisers = {
             name: Optimiser(
@@ -80,7 +94,22 @@ class Trainer:
             for name, role in job.models.items()
             if role.trainable
         }
-        self.previews: dict[str, Tensor] = {}
+
+    @contextmanager
+    def making_room(self) -> Iterator[None]:
+        """A base that is streamed leaves for a while, since a host that must stream one seldom has room for two."""
+        if not self.job.fit.streamed_blocks or any(role.in_full for role in self.job.models.values()):
+            yield
+            return
+        state = {name: tensor.cpu() for name, tensor in self.state().items()}
+        del self.networks, self.optimisers
+        _free_memory(self.job.runtime.device)
+        try:
+            yield
+        finally:
+            self._load()
+            for name, tensor in self.state().items():
+                tensor.copy_(state[name])
 
     def state(self) -> dict[str, Tensor]:
         return {name: tensor for optimiser in self.optimisers.values() for name, tensor in optimiser.state().items()}
@@ -192,7 +221,9 @@ def _validate(trainer: Trainer, step: int, record: Record, stops: Stops) -> None
         # One rank of several cannot give up by itself.
         with stopping_on_error(stops) if job.world.size == 1 else nullcontext():
             trainer.export(temporary, step, temporary=True)
-            if figures := callbacks.validate(job, temporary, not job.config.lora, step, stops):
+            with trainer.making_room():
+                figures = callbacks.validate(job, temporary, not job.config.lora, step, stops)
+            if figures:
                 record(step, figures)
     finally:
         if job.world.first:
@@ -266,7 +297,7 @@ def _loop(trainer: Trainer, first: int, stops: Stops) -> None:
 
 def _last_validation(job: Job) -> None:
     config, stops = job.config, Stops()
-    gc.collect()
+    _free_memory(job.runtime.device)
     if figures := callbacks.validate(job, job.output.export, bool(job.files), config.steps):
         with logging_to(config, job.output, config.steps + 1, stops) as record:
             record(config.steps, figures)
