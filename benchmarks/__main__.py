@@ -20,6 +20,10 @@ SUITES = {
     "startup": "cuda",
     "serve": "cuda",
     "memory": "cuda",
+    "scaling": "cuda",
+    "one_rank": "cuda",
+    "h3_lora": "cuda",
+    "wan_dmd2": "cuda",
     "stepvideo": "cuda",
     "minimax": "cuda",
     "ltx2": "cuda",
@@ -44,6 +48,7 @@ SUITES = {
     "lossy": "cuda",
     "learning": "cuda",
     "learning_causal": "cuda",
+    "learning_toys": "cpu",
     "demo": "cpu",
     "serve_load": "cpu",
 }

@@ -95,7 +95,7 @@ class Vcore:
         if (model := model_of(arguments)).endswith(".safetensors"):
             provide(inputs.whole_dit, model := placed("-m", model), None)
         for flags, make in INPUT_FLAGS.items():
-            for name in values(arguments, *flags):
+            for name in values(arguments, *flags) if arguments[0] != "train" else ():  # Its --lora is a switch.
                 provide(make, placed(flags[0], name), model)
         for name, _, file in (setting.partition("=") for setting in values(arguments, "--set")):
             if name == "attention.strategy":
@@ -207,7 +207,17 @@ class Vcore:
         assert self.plan(arguments)["roles"]
         return config
 
+    def train_without_a_config(self, arguments):
+        provide(inputs.clips, value(arguments, "--data"), None)
+        assert self.plan(arguments)["inputs_to_prepare"]
+        small = {**SIZE, "steps": 2, "validation.settings.num_inference_steps": STEPS}
+        out = self.call(*arguments, *(f"{name}={setting}" for name, setting in small.items()))
+        assert (output_of(arguments) / "report.html").is_file()
+        return out
+
     def train(self, arguments):
+        if arguments[1] == "--data":
+            return self.train_without_a_config(arguments)
         config = self.plan_training(arguments)
         if {*RANKS, "--dry-run"} & {*arguments}:
             return ""
