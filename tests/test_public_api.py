@@ -26,18 +26,19 @@ vcore.files: LFS_ADVICE LFS_POINTER atomic_folder atomic_write cache_folder chec
 vcore.flow: FlowModel FlowOptions VAEOptions
 vcore.hopper: Kernel attend_resources available by_token compile_kernel tensor_map token_source
 vcore.latents: VIDEO ByStream Latents Sigmas shift_sigma
-vcore.layers: AddNorm CrossAttention FeedForward Fusable HeadNorm PerHeadNorm fuse
+vcore.layers: AddNorm CrossAttention FeedForward Fusable Gate HeadNorm PerHeadNorm fuse
 vcore.live: Live
-vcore.lora: Lora trained_for
+vcore.lora: Lora changes_to trained_for
 vcore.media.clips: crop_to resample
 vcore.media.image: is_still read_image
 vcore.media.inputs: Clip
 vcore.media.metrics: Similarity similarity
 vcore.media.product: PRODUCT Product
 vcore.media.read: Frame open_video read_frames timed_frames turns upright
-vcore.media.sound: Sound
+vcore.media.sound: Sound soundtrack
 vcore.media.truncation: is_truncated
 vcore.media.write: Encoding write_video
+vcore.memory: HostMemory Offloaded Packs footprint gib host_room limited overhead packer parse_size room
 vcore.model: Model Preset SizeRule
 vcore.namemap: NameMap Piece Rule
 vcore.options: Configurable Options
@@ -62,10 +63,11 @@ vcore.tensorfile: FLOATS NUMBERS Packing StoredTensor read_header read_headers r
 vcore.testing: check_backend check_cache check_guidance check_method check_model check_sampler check_stage
     check_transform check_validator masked_attention
 vcore.tokens: read_tokenizer token_batch
-vcore.trainable: LATENT STATES STATE_TIMESTEPS Causality Encoders Row Shapes Trainable expect_shapes
-vcore.training: Batch CausalNetwork Loss Network Role Rollout StepwiseBackend Task TrainingMethod make_method
-    noise_level shifted
-vcore.transform: Adaptable Change Transform load_transformed merged
+vcore.trainable: LATENT STATES STATE_TIMESTEPS THUMBNAILS AttentionFor Causality Encoders Row Shapes Trainable
+    expect_shapes
+vcore.training: Batch CausalNetwork Loss Network PartNetwork Role Rollout Simulated StepwiseBackend Task TrainingMethod
+    make_method make_simulated noise_level shifted
+vcore.transform: Adaptable Change Transform load_transformed make_transform merged
 vcore.validator: Validator
 vcore.video: Stream Video
 vcore.weights: check_tensors load_weights read_tensor tensors_of write_tensors
