@@ -65,7 +65,7 @@ def validate(job: Job, export: Path, merged: bool, step: int, stops: Sequence[St
             dtype=job.runtime.dtype,
             model_options=options,
             dp_size=replicas,
-            **({"tp_size": job.config.tp_size} if job.config.tp_size else {}),
+            tp_size=job.config.tp_size,
         )
         # Replicas could not cancel together, and stop between videos instead.
         streams = pipe.streams(job.validation, callback=lambda _: replicas > 1 or not stops)

@@ -61,6 +61,8 @@ class Curve:
 
 def _series(metrics: Path) -> dict[str, Series]:
     found: dict[str, Series] = {}
+    if not metrics.is_file():  # A device in its place may never end.
+        return found
     with suppress(OSError), metrics.open("rb") as lines:
         for line in lines:
             with suppress(ValueError, KeyError, TypeError, AttributeError):

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import cast
@@ -132,7 +132,7 @@ class RoleModel:
         return config.export == "lora" if config.export else implied
 
     @functools.cached_property
-    def base(self) -> Hashable:
+    def base(self) -> tuple[object, ...]:
         """Equal for roles whose DiTs load alike, once their files have been checked."""
         checkpoint, part = self.pipe.checkpoint, self.part
         files = frozenset(tensor.path.resolve() for tensor in part.stored(checkpoint).values())
