@@ -1,5 +1,6 @@
 """Runs a function on real ranks. They fork from a server that has done the slow imports once."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -15,8 +16,13 @@ CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else 
 CONTEXT.set_forkserver_preload(
     [
         *(f"vcore_{family}.model" for family in ("wan", "hunyuan", "stepvideo", "minimax", "ltx2")),
-        *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "clip", "bert", "qwen3_vl", "gemma3")),
+        *(
+            f"transformers.models.{name}.modeling_{name}"
+            for name in ("llama", "clip", "bert", "qwen3_vl", "gemma4_unified")
+        ),
         "diffusers.models.autoencoders",
+        "diffusers.pipelines.ltx2",
+        "pytest",
         "torch.distributed.fsdp",
         "torch.distributed.run",
         "vcore_train.trainer",
@@ -31,6 +37,7 @@ def free_port():
 
 
 def _be_rank(environment, folder, function, arguments):
+    gc.freeze()  # Or each collection would walk, and so copy, all that the server has imported.
     os.environ.update(environment)
     os.environ.pop("TRITON_INTERPRET", None)
     torch.set_num_threads(1)

@@ -90,6 +90,8 @@ def cases(tiny, hunyuan, stepvideo, minimax, ltx2, game, tmp_path_factory):
         "nvfp4 shards, weighed": (demo | {"quantize": "nvfp4"}, STILL, TOKENS | {"placement": "sharded"}),
         "sage": (demo | {"attention": "sage"}, STILL, TOKENS),
     }
+    if not torch.cuda.is_available():  # In Triton's interpreter. A GPU has its own test.
+        two["fused"] = wan | {"kernels": "triton"}, STILL | {"height": 16, "width": 32, "num_inference_steps": 1}, TWO
     two["causal"][1].update(height=16, width=32, seed=0)
     four = {name: (*case, TWO) for name, case in families.items()} | {
         "stranger": (wan, STILL, TWO),
@@ -179,7 +181,7 @@ def test_splits_that_cannot_run_are_refused_before_loading(cli, tiny):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "memory", "split"), [(4, "1GiB", (4, 1, 0)), (4, "20MiB", (1, 4, 0)), (8, "16MiB", (2, 4, 0))]
+    ("ranks", "memory", "split"), [(4, "1GiB", (4, 1, 0)), (4, "20MiB", (1, 4, 0)), (8, "16MiB", (4, 2, 4))]
 )
 def test_auto_splits_layers_only_as_far_as_the_memory_asks(cli, ranks, memory, split):
     flags = ["--height", 32, "--width", 64, "--num-frames", 1, "--guidance-scale", 1]

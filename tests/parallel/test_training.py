@@ -23,18 +23,19 @@ SELF_FORCING = {
     "steps": 2,
 }
 METHODS = ("finetune", "dmd2", "self-forcing", "lora")
+KEEPING = {"activation_checkpointing": "none"}  # Quicker. The other splits recompute.
 # By the number of ranks: each split, and its cases if not all.
 SPLITS = {
     2: {
-        "data": ({"micro_batch_size": 1}, METHODS),
+        "data": ({"micro_batch_size": 1} | KEEPING, METHODS),
         "sequence": ({"sp_size": 2}, METHODS),
         "heads": ({"tp_size": 2}, None),
     },
     4: {
         "hybrid": ({"sp_size": 2, "shard_size": 2}, METHODS),
         "a rank without heads": ({"sp_size": 4}, ["finetune"]),
-        "heads and tokens": ({"tp_size": 2, "sp_size": 2}, ["lora", "stepvideo", "minimax", "ltx2", "game"]),
-        "heads and copies": ({"tp_size": 2, "shard_size": 1}, ["finetune"]),
+        "heads and tokens": ({"tp_size": 2, "sp_size": 2} | KEEPING, ["lora", "stepvideo", "minimax", "ltx2", "game"]),
+        "heads and copies": ({"tp_size": 2, "shard_size": 1} | KEEPING, ["finetune"]),
     },
 }
 
@@ -55,6 +56,7 @@ LORA_AND_GATES = COMMON | {"steps": 2, "lora": {"rank": 2}, "attention": "vsa"}
 BRIEF = COMMON | {"steps": 2, "batch_size": 1, "caption_dropout": 0}
 ROWS = {
     "hunyuan": {"vae_latent": (4, 1, 2, 14), "text_embedding": (3, 32)},
+    "demo": {"vae_latent": (16, 1, 2, 4), "text_embedding": (3, 64)},
     "stepvideo": {"vae_latent": (4, 1, 2, 3), "text_embedding": (3, 48), "clip_embedding": (77, 16)},
     "minimax": {"vae_latent": (4, 7, 2, 2), "text_embedding": (3, 16), "audio_latent": (2, 6, 37)},
 }
@@ -91,6 +93,11 @@ def cases(tiny, hunyuan, stepvideo, minimax, ltx2, game, folder):
             name: (model, folder / name, BRIEF)
             for name, model in {"hunyuan": hunyuan, "stepvideo": stepvideo, "minimax": minimax, "ltx2": ltx2}.items()
         },
+        "low bits": (
+            "demo",
+            folder / "demo",
+            BRIEF | {"lora": {"rank": 2}, "quantize_base": "fp8", "streamed_blocks": 2},
+        ),
         "game": (game, folder / "game", BRIEF),
     }
 
@@ -128,6 +135,12 @@ def later(folder):
 def test_losses_gradients_and_weights_equal_one_ranks(cases, found):
     expected = work.train(cases)
     for (name, split), (figures, state, own) in (found[2]["training"] | found[4]["training"]).items():
+        if name == "low bits":  # A slice has scales of its own.
+            assert figures == [pytest.approx(step, rel=0.1) for step in expected[name][0]]
+            assert_states_match(
+                *({n: x for n, x in s.items() if "/exp_avg/" in n} for s in (state, expected[name][1])), 0.2
+            )
+            continue
         assert figures == [pytest.approx(step, rel=1e-4) for step in expected[name][0]], (name, split)
         assert_states_match(state, expected[name][1])
         assert name == "lora" or own < 0.85 * expected[name][2], (name, split)

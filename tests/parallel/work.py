@@ -8,6 +8,7 @@ import sys
 import torch
 
 import vcore
+from tests import interpreter
 from tests.train import runs
 from vcore import parallel
 from vcore.attention import AttentionBackend
@@ -60,6 +61,8 @@ def denoise(cases):
     found, least = {}, _ulysses.LEAST_WORK
     _ulysses.LEAST_WORK = 1  # So that even these few tokens' heads travel in rounds.
     for name, (options, settings, split) in cases.items():
+        if options.get("kernels") == "triton" and not torch.cuda.is_available():
+            interpreter.enable()
         stranger = {"attention": Stranger()} if "stranger" in name else {}
         pipe = vcore.Pipeline(**{"device": "cpu"} | options | stranger | (split if parallel.world_size() > 1 else {}))
         request = pipe.request(**{"prompt": "a red ball"} | settings)

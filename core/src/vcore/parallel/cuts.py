@@ -7,13 +7,16 @@ slice has a run of rows for each of its parts.
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vcore.parallel.groups import Group
 
 __all__ = ["Cut", "cut_of", "with_cut"]
+
+T = TypeVar("T", bound=Tensor | nn.Module)
 
 
 @dataclass(frozen=True)
@@ -54,13 +57,13 @@ class Cut:
         return torch.cat([parts[at] for at in sorted(range(len(runs)), key=lambda at: runs[at].start)], self.dim)
 
 
-def cut_of(tensor: Tensor) -> Cut | None:
+def cut_of(tensor: Tensor | nn.Module) -> Cut | None:
     """None unless it is a slice."""
     return getattr(tensor, "_cut", None)
 
 
-def with_cut(tensor: Tensor, cut: Cut | None) -> Tensor:
-    """Mark a tensor as that slice."""
+def with_cut(tensor: T, cut: Cut | None) -> T:
+    """Mark a tensor as that slice, or a layer that keeps one in a form of its own."""
     if cut:
-        tensor._cut = cut  # type: ignore[attr-defined]
+        vars(tensor)["_cut"] = cut
     return tensor

@@ -102,7 +102,12 @@ class Colwise(Style):
     def connect(self, root: nn.Module, name: str, group: Group) -> None:
         if self.gather:
             sizes = [len(self.features[0].span(rank, group.size)) for rank in range(group.size)]
-            _after(root.get_submodule(name), lambda layer, inputs, out: group.join(out, sizes, -1).contiguous())
+
+            def gather(layer: nn.Module, inputs: Any, out: Tensor) -> Tensor:
+                # `contiguous` would leave odd strides on sides of 1, which sums inherit and fused kernels misread.
+                return group.join(out, sizes, -1).clone(memory_format=torch.contiguous_format)
+
+            _after(root.get_submodule(name), gather)
 
 
 class Rowwise(Style):

@@ -14,7 +14,7 @@ from vcore.parallel import sharding
 from vcore.parallel.cuts import cut_of, with_cut
 from vcore.parts import DiT
 from vcore.runtime import Runtime
-from vcore.transform import Transform, load_transformed, merged
+from vcore.transform import Adaptable, Transform, load_transformed, merged
 from vcore.weights import load_weights
 from vcore_train.copies import StreamedBlocks
 from vcore_train.roles import RoleModel
@@ -69,7 +69,8 @@ class Loader:
         if role.base not in self._bases:
             self._bases[role.base] = self._frozen(role, dtypes)
         base = self._bases[role.base]
-        dit = copy.deepcopy(base.dit, {id(x): x for x in (*base.dit.parameters(), *base.dit.buffers())})
+        cuts = [cut_of(layer) for layer in base.dit.modules()]
+        dit = copy.deepcopy(base.dit, {id(x): x for x in (*base.dit.parameters(), *base.dit.buffers(), *cuts)})
         self._own_weights(role, dit, "", dtypes)
         return replace(base, dit=dit, dtypes=dtypes)
 
@@ -80,7 +81,11 @@ class Loader:
             transforms += [
                 streamed := StreamedBlocks(blocks, min(fit.streamed_blocks, len(blocks)), self._runtime.device)
             ]
+        self._job.ranks.split(role.part)
+        cuts = {name.removesuffix(".weight"): cut_of(x) for name, x in role.part.module.named_parameters()}
         dit = load_transformed(role.part, role.pipe.checkpoint, self._runtime, transforms)
+        for name, layer in dit.named_modules():  # A low-bit layer has no weight left to carry the mark.
+            with_cut(layer, cuts.get(name) if isinstance(layer, Adaptable) else None)
         return Loaded(cast(DiT, dit.requires_grad_(False)), dtypes, streamed)
 
     def _alone(self, role: RoleModel, dtypes: dict[str, torch.dtype]) -> Loaded:

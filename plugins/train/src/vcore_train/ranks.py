@@ -36,6 +36,8 @@ class Sizes:
         """By default ranks take different samples as far as the batch goes, and hold one copy of the weights."""
         if ranks % (tensor := config.tp_size or 1):
             raise VcoreError(f"tp_size ({tensor}) must divide the number of ranks ({ranks})")
+        if tensor > 1 and config.quantization_aware:
+            raise VcoreError("quantization_aware must round whole layers, as its export does, so leave out tp_size")
         count, ranks = f"({ranks})" + (f" over tp_size ({tensor})" if tensor > 1 else ""), ranks // tensor
         tokens, shards = config.sp_size or ranks // math.gcd(ranks, config.batch_size), config.shard_size or ranks
         for name, size in (("sp_size", tokens), ("shard_size", shards)):

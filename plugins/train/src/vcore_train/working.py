@@ -42,7 +42,7 @@ def _standing_in(slots: Sequence[Slot], derive: Callable[[str, Any], Any]) -> It
 class WorkingWeights:
     """A block's linear layers take a LoRA as two thin products.
 
-    Any other weight, and a slice under tensor parallelism, has it added for the call.
+    Any other weight, and a wide slice under tensor parallelism, has it added for the call.
     """
 
     def __init__(
@@ -71,7 +71,15 @@ class WorkingWeights:
 
     def _layer(self, name: str, layer: Any) -> nn.Module:
         weight = layer.weight  # A low-bit one is widened here.
-        return Beside(weight, layer.bias, self._adapter.thin(f"{name}.weight", weight) if self._adapter else None)
+        cut = cut_of(layer)
+        like = weight.new_empty(cut.shape[0], 0) if cut else weight
+        factors = self._adapter.thin(f"{name}.weight", like) if self._adapter else None
+        if cut and factors:
+            factors = (cut.take(factors[0]), factors[1]) if cut.dim else (factors[0], cut.take(factors[1]))
+        beside = Beside(weight, layer.bias, factors)
+        if cut:  # Its hook adds up or gathers the ranks' results.
+            beside._forward_hooks = layer._forward_hooks
+        return beside
 
     def outside_blocks(self) -> AbstractContextManager[None]:
         return _standing_in(self._outside, self._parameter)
