@@ -31,4 +31,6 @@ checkpoints: {every: 100, keep: 3}
 validation:
   prompts: A red ball bounces across a wooden floor, and each bounce thuds.
   every: 100
+  at_start: true
+  keep_exports: true
 export_dtype: bfloat16

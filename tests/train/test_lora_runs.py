@@ -75,6 +75,17 @@ def test_a_smaller_card_gets_smaller_clips_and_a_small_host_a_low_bit_base(tmp_p
     assert picked("max_memory=32MiB")[2] == "int8"
 
 
+def test_exports_of_validations_are_kept_until_the_run_is_replaced(tiny, tmp_path):
+    validation = {"prompts": "a ball", "every": 1, "keep_exports": True, "settings": {"num_inference_steps": 1}}
+    options = LORA | {"checkpoints": {"every": 0}}
+    runs.train(tiny(), tmp_path, **options, validation=validation)
+    kept = runs.weights(folder := tmp_path / "out/exports/step-000001")
+    with pytest.raises(VcoreError, match="which it reads"):
+        job_of(folder, tmp_path, overwrite=True)
+    assert runs.same(runs.weights(runs.train(tiny(), tmp_path, **options, steps=1, overwrite=True)), kept)
+    assert not folder.parent.exists()
+
+
 def test_a_users_report_stays(tiny, tmp_path, caplog):
     (tmp_path / "out").mkdir()
     (tmp_path / "out/report.html").write_text("mine")

@@ -92,9 +92,10 @@ def test_ranks_save_when_their_launcher_is_hung_up_on_and_its_pipe_closes(tiny, 
 
 @needs_a_full_device
 def test_a_full_disk_behind_stderr_saves_and_stops(tiny, tmp_path, monkeypatch, cli):
+    config = runs.write_config(tiny(), tmp_path, steps=3)
     with FULL.open("w") as full, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", full)
-        assert cli("train", runs.write_config(tiny(), tmp_path, steps=3))[0] == 1
+        assert cli("train", config)[0] == 1
     assert saved_steps(tmp_path) == [1]
 
 

@@ -142,6 +142,7 @@ class Validation(Options):
     captions: int = Field(default=0, ge=0, le=1000)
     every: PositiveInt | None = None
     at_start: bool | None = None
+    keep_exports: bool = False
     settings: dict[str, Any] = {}
 
     @pydantic.model_validator(mode="after")

@@ -196,7 +196,7 @@ class Job:
         usual = self.pipe.defaults(
             **self.config.size, fps=self.dataset.fps if counts and self.method.needs_clips else None
         )
-        usual = usual.model_copy(update=self.undistilled)
+        usual = usual.model_copy(update={**self.undistilled, **self.trainable.exported_settings(None)})
         return self.pipe.model.request_for((1, *counts.most_common(1)[0][0]), usual) if counts else usual
 
     def _validation(self) -> list[dict[str, Any]]:
@@ -205,8 +205,9 @@ class Job:
             return []
         fixed = self._sampling
         if given := sorted(wanted.settings.keys() & fixed.keys()):
-            raise VcoreError(f"validation.settings: a few-step student's {given[0]} is set by its training")
-        settings = {**self.defaults.model_dump(include={*_SIZE, "fps"}), "seed": self.config.seed, **wanted.settings}
+            raise VcoreError(f"validation.settings: the export's {given[0]} is set by its training")
+        own = self.defaults.model_dump(include={*_SIZE, "fps", *self.trainable.exported_settings(None)})
+        settings = {**own, "seed": self.config.seed, **wanted.settings}
         # A student's own pipeline would refuse the many steps that its export takes.
         as_exported = export.without_weights(self.pipe, description=self.description(self.config.steps))
         with as_exported if self.undistilled else nullcontext(self.pipe) as pipe:

@@ -23,7 +23,7 @@ def _other_timesteps(job: "Job") -> Iterator[str]:
 
 
 def _lost_distillation(job: "Job") -> Iterator[str]:
-    if job.method.few_steps or not job.base_timesteps:
+    if job.method.few_steps or not (job.base_timesteps or job.pipe.defaults().sigmas):
         return
     loss = f"{job.pipe.checkpoint.name} is a few-step student, and {job.config.method} undoes its distillation"
     if job.undistilled:

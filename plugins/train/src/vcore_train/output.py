@@ -26,6 +26,7 @@ class Output:
         self.checkpoints, self.export = self.folder / "checkpoints", self.folder / "export"
         self.validation, self.previews = self.folder / "validation", self.folder / "previews"
         self.tensorboard = self.folder / "tensorboard"
+        self.exports = self.folder / "exports"
         self.loras, self.report = self.folder / "loras", self.folder / "report.html"
         # The folder has the second name while files are on their way into it or out of it.
         self._aside, self._moving = self.folder / ".vcore-earlier", self.folder / ".vcore-moving"
@@ -66,7 +67,7 @@ class Output:
             self.export,
             self.tensorboard,
         )
-        own += tuple(itertools.chain(*self.lora_files().values()))
+        own += *itertools.chain(*self.lora_files().values()), *self._kept_exports()
         if not (present := [path for path in (*own, self.config) if os.path.lexists(path)]):
             return
         if self.config not in present:
@@ -129,6 +130,9 @@ class Output:
                 found.setdefault(int(match[1]), []).append(file)
         return found
 
+    def _kept_exports(self) -> list[Path]:
+        return [path for path in checkpoints.step_folders(self.exports) if export.own_files(path)]
+
     def _run_files(self) -> list[Path]:
         """All but the export's, which stays usable until it is replaced."""
         videos = {self.validation: ["[0-9][0-9][0-9]*.*"], self.previews: ["*-*.mp4", "row-*.png"]}
@@ -140,6 +144,7 @@ class Output:
             *itertools.chain(*self.lora_files().values()),
             *([self.report] if report.is_ours(self.report) else []),
         ]
+        files += [file for path in self._kept_exports() for file in export.own_files(path)]
         return files + [path for path in (self.metrics, self.config) if os.path.lexists(path)]
 
     def _settle(self) -> None:
@@ -158,9 +163,14 @@ class Output:
             shutil.rmtree(self._aside.rename(self.folder / ".vcore-earlier.old"))
 
     def _remove_leftovers(self) -> None:
-        for folder in (self.folder, self.checkpoints):
+        for folder in (self.folder, self.checkpoints, self.exports, self.loras):
             for path in (*folder.glob(".vcore-*.old"), *folder.glob(".vcore-*.partial")):
-                if path.suffix == ".old" and (path / export.SETTINGS).exists() and not self.export.exists():
+                if (
+                    path.suffix == ".old"
+                    and folder == self.folder
+                    and (path / export.SETTINGS).exists()
+                    and not self.export.exists()
+                ):
                     path.rename(self.export)  # The kill came just as it was being replaced.
                 elif path.is_dir() and not path.is_symlink():
                     shutil.rmtree(path)

@@ -215,14 +215,16 @@ def _end(stop: Stop, message: str) -> NoReturn:
 
 
 def _validate(trainer: Trainer, step: int, record: Record, stops: Stops) -> None:
-    job = trainer.job
-    temporary = job.output.folder / ".vcore-validation.partial"
+    job, temporary = trainer.job, trainer.job.output.folder / ".vcore-validation.partial"
+    kept = bool(step and job.config.validation and job.config.validation.keep_exports)
+    export = job.output.exports / f"step-{step:06d}" if kept else temporary
+    merged = bool(job.files) if kept else not job.config.lora
     try:
         # One rank of several cannot give up by itself.
         with stopping_on_error(stops) if job.world.size == 1 else nullcontext():
-            trainer.export(temporary, step, temporary=True)
+            trainer.export(export, step, temporary=not kept)
             with trainer.making_room():
-                figures = callbacks.validate(job, temporary, not job.config.lora, step, stops)
+                figures = callbacks.validate(job, export, merged, step, stops)
             if figures:
                 record(step, figures)
     finally:
