@@ -58,7 +58,7 @@ class Description:
 
 def base_files(checkpoint: Checkpoint, parts: set[str], *trained: str) -> list[Path]:
     """What the export takes over unchanged, relative to the checkpoint."""
-    if checkpoint.layout.configs:
+    if checkpoint.layout.configs or checkpoint.file:
         raise VcoreError(
             f"a full export takes over its model's files, so it needs {checkpoint.name} in diffusers' layout. "
             "A LoRA alone does not"

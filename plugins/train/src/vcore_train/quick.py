@@ -116,7 +116,8 @@ def fitted(config: Config, ranks: int) -> Config:
         picks["export"] = "lora"
     if "held_out" not in given and config.method == "finetune":
         picks["held_out"] = {}
-    if (videos := config.validation) and config.method == "finetune" and not getattr(usual, "timesteps", None):
+    few_steps = getattr(usual, "timesteps", None) or usual.sigmas
+    if (videos := config.validation) and config.method == "finetune" and not few_steps:
         settings = {"num_inference_steps": min(usual.num_inference_steps, _SAMPLE_STEPS), **videos.settings}
         picks["validation"] = {**videos.model_dump(), "settings": settings}
     config = config.changed(**picks)

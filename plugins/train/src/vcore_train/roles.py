@@ -127,8 +127,8 @@ class RoleModel:
     @property
     def lora_alone(self) -> bool:
         """Whether the export is the LoRA without its base. Only a folder in diffusers' layout can be taken over."""
-        config = self._config
-        implied = bool(config.lora and (config.quantize_base or self.pipe.checkpoint.layout.configs))
+        config, checkpoint = self._config, self.pipe.checkpoint
+        implied = bool(config.lora and (config.quantize_base or checkpoint.layout.configs or checkpoint.file))
         return config.export == "lora" if config.export else implied
 
     @functools.cached_property
