@@ -22,7 +22,7 @@ from vcore_matdiff.geometry.views import Views
 SIDE, TOKENS, RECIPES = 32, 5, Path(__file__).parent
 COLOURS = {"red": (220, 40, 40), "green": (40, 200, 60), "blue": (50, 80, 230), "yellow": (230, 210, 40)}
 COLOURS |= {"purple": (190, 60, 210), "cyan": (50, 210, 220)}
-ROUGHNESS, METALLIC = {"smooth": 0.2, "rough": 0.8}, {"plastic": 0.0, "metal": 1.0}
+ROUGHNESS, METALLIC = {"smooth": 0.1, "rough": 0.9}, {"plastic": 0.0, "metal": 1.0}
 PROMPTS = list(itertools.product(ROUGHNESS, COLOURS, METALLIC))
 
 app = typer.Typer(add_completion=False)
@@ -35,9 +35,9 @@ def shape(rng: np.random.Generator) -> trimesh.Trimesh:
             mesh = trimesh.creation.icosphere(3)
             mesh.vertices *= 1 + 0.15 * np.sin(mesh.vertices @ rng.normal(0, 2, (3, 2))).sum(1, keepdims=True)
         case 1:
-            mesh = trimesh.creation.box().subdivide(3)
+            mesh = trimesh.creation.box().subdivide().subdivide().subdivide()
         case 2:
-            mesh = trimesh.creation.cylinder(0.6, 1.2, 12).subdivide(2)
+            mesh = trimesh.creation.cylinder(0.6, 1.2, 12).subdivide().subdivide()
         case _:
             mesh = trimesh.creation.torus(1, rng.uniform(0.5, 0.7), 24, 12)
     mesh.apply_scale(rng.uniform(0.75, 1, 3))
@@ -46,7 +46,7 @@ def shape(rng: np.random.Generator) -> trimesh.Trimesh:
 
 
 @app.command()
-def assets(folder: Path, count: int = 480, seed: int = 0) -> None:
+def assets(folder: Path, count: int = 360, seed: int = 0) -> None:
     """Write meshes with their captions. Each has dark bands whose direction and place are drawn anew."""
     rng = np.random.default_rng([seed, count])
     with atomic_folder(folder) as partial:
@@ -83,25 +83,32 @@ def _trained_vae(files: list[Path], steps: int, device: str) -> diffusers.Autoen
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 3, "up_block_types": ("UpDecoderBlock2D",) * 3}
     plain = {"use_quant_conv": False, "use_post_quant_conv": False, "mid_block_add_attention": False}
     vae = diffusers.AutoencoderKL(
-        block_out_channels=(16, 16, 32), latent_channels=8, norm_num_groups=2, **blocks, **plain
+        block_out_channels=(16, 16, 32), latent_channels=8, norm_num_groups=1, **blocks, **plain
     )
+    # So narrow a network learns one colour at a time, unless it starts by passing its input through.
+    for name, weight in vae.named_parameters():
+        if weight.ndim == 4 and ("samplers" in name or "shortcut" in name):
+            (torch.nn.init.dirac_ if "samplers" in name else torch.nn.init.orthogonal_)(weight)
+        elif ".conv2." in name:
+            torch.nn.init.zeros_(weight)
+    torch.nn.init.constant_(vae.encoder.conv_out.bias[8:], -6)
     optimiser = torch.optim.Adam(vae.to(device).parameters(), betas=(0.9, 0.99))
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 4e-3, steps, pct_start=0.1, cycle_momentum=False)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 2e-3, steps, pct_start=0.1, cycle_momentum=False)
     for _ in range(steps):
         posterior = vae.encode(batch := images[torch.randint(len(images), (6,))]).latent_dist
-        error = (vae.decode(posterior.sample()).sample - batch).abs().mean()
+        error = (vae.decode(posterior.sample()).sample - batch).square().mean()
         optimiser.zero_grad()
-        (error + 1e-5 * posterior.kl().mean()).backward()
+        (error + 1e-7 * posterior.kl().mean()).backward()
         optimiser.step()
         schedule.step()
-    print(f"the RGB VAE's mean error is {error.item():.3f}")
+    print(f"the RGB VAE's mean squared error is {error.item():.3f}")
     means = vae.requires_grad_(False).encode(images[:256]).latent_dist.mean
     vae.register_to_config(shift_factor=means.mean().item(), scaling_factor=1 / means.std().item())
     return vae
 
 
 @app.command()
-def base(source: Path, folder: Path, steps: int = 1000, device: str = "cpu") -> None:
+def base(source: Path, folder: Path, steps: int = 500, device: str = "cpu") -> None:
     """Write a tiny Stable Diffusion 3. Only its VAE is trained, on the assets in SOURCE."""
     torch.manual_seed(0)
     tokenizer = _tokenizer()

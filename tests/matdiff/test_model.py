@@ -13,7 +13,7 @@ from tests.helpers import error, levels_apart
 from tests.matdiff import meshes, tiny
 from vcore.errors import VcoreError
 from vcore_matdiff.correspondence import CorrespondenceAttention
-from vcore_matdiff.geometry.materials import render_material
+from vcore_matdiff.geometry.materials import from_frames, render_material
 from vcore_matdiff.geometry.mesh import read_mesh
 from vcore_matdiff.geometry.views import Views
 
@@ -38,7 +38,6 @@ def test_untrained_each_view_is_an_image_of_sd3(sd3, matdiff, torus):
     )
     assert error(made.latents[0].transpose(0, 1), latents) < 1e-5
     assert levels_apart(made.frames[:, :, :16], (255 * images).round().astype(np.uint8)) <= 1
-    assert (made.frames[:, :, 16:] == [0, 128, 128]).all()
 
 
 def test_so_is_each_branch_of_a_model_without_t5(torus, tmp_path):
@@ -74,13 +73,16 @@ def test_a_glb_holds_the_mesh_and_its_baked_textures(matdiff, tmp_path):
     assert np.array_equal(loaded.visual.material.metallicRoughnessTexture, made.product.metallic_roughness)
     assert np.allclose(read_mesh(path).uv, made.product.uv, atol=1e-6)
     views = Views(read_mesh(path), 3, 16)
-    assert np.allclose(render_material(views)[views.covered][:, 3:], 128 / 255)
+    seen, painted = render_material(views)[views.covered], from_frames(made.frames)[views.covered]
+    assert all(np.corrcoef(pair)[0, 1] > 0.2 for pair in zip(seen.T, painted.T, strict=True))
     assert (
         meshes.glb_tree(path)["asset"]["extras"]["mesh"]["name"] == "box.glb"
         and str(tmp_path).encode() not in path.read_bytes()
     )
     with pytest.raises(VcoreError, match="already exists"):
         made.save(path)
+    with (tmp_path / "open.glb").open("wb") as file, pytest.raises(VcoreError, match="saved to a path"):
+        made.save(file)
 
 
 def test_the_command_writes_a_glb_a_folder_or_the_views(matdiff, torus, cli):

@@ -116,7 +116,10 @@ def test_the_denoiser_trains_whole_and_validates(matdiff, data, torus, tmp_path)
     )
     figures = [line for line in metrics(output) if "validation/correspondence_psnr/albedo" in line]
     assert [line["step"] for line in figures] == [0, 2]
-    assert figures[0]["validation/correspondence_psnr/roughness_metallic"] == 100
+    assert (
+        figures[0]["validation/correspondence_psnr/roughness_metallic"]
+        < figures[0]["validation/correspondence_psnr/ground_truth"]
+    )
     assert len({line["validation/correspondence_psnr/ground_truth"] for line in figures}) == 1
     assert Image.open(output / "validation/step-000002/000.png").size == (3 * 16, 5 * 16)
     assert (output / "validation/step-000000/000.glb").exists() and list(output.glob("previews/step-000000/*.png"))

@@ -12,6 +12,7 @@ from vcore.attention import Attention, SelfAttention
 from vcore.dense import dense_attention
 from vcore.errors import VcoreError
 from vcore.latents import VIDEO, ByStream, Latents
+from vcore.parallel.tensor import Colwise, Features, Heads, Rowwise, TensorPlan, feed_forward
 from vcore.parts import DiT
 from vcore_matdiff.correspondence import CorrespondenceAttention
 from vcore_matdiff.spec import DiTConfig
@@ -29,6 +30,12 @@ class _Attention(nn.Module):
             self.add_module(name, nn.Identity())
         for name, layer in original.named_children():
             self.add_module(name, layer)
+
+    def tensor_plan(self) -> TensorPlan:
+        heads = Features(self.get_parameter("to_q.weight").shape[0], self._heads)
+        inputs = [form.format(name) for form in ("to_{}", "add_{}_proj") for name in "qkv"]
+        plan = dict.fromkeys(inputs, Colwise(heads)) | dict.fromkeys(["to_out.0", "to_add_out"], Rowwise(heads))
+        return {**plan, "": Heads(heads, "_heads"), "attend": Heads(heads, "own_heads")}
 
     def _layer(self, name: str, x: Tensor) -> Tensor:
         return self.get_submodule(name)(x)
@@ -75,6 +82,14 @@ class MatDiffDiT(DiT):
         for layer, block in enumerate(self.transformer_blocks):
             block.attn = _JointAttention(block.attn, layer, config)
             block.attn2 = block.attn2 and _Attention(block.attn2)
+
+    def tensor_plan(self) -> TensorPlan:
+        """For diffusers' layers around attention."""
+        layers = dict(self.transformer_blocks.named_modules(prefix="transformer_blocks"))
+        plan: dict[str, Any] = {name: Colwise.gathered(x) for name, x in layers.items() if name.endswith(".linear")}
+        for name in (name for name in layers if name.endswith((".ff", ".ff_context"))):
+            plan |= feed_forward(self, f"{name}.net.0.proj", f"{name}.net.2")
+        return plan
 
     def repeated_blocks(self) -> Sequence[nn.Module]:
         return list(self.transformer_blocks)

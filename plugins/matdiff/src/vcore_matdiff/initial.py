@@ -52,12 +52,14 @@ def _added(dit: nn.Module) -> dict[str, Tensor]:
 def _matvae(module: nn.Module, rgb: Stored) -> dict[str, Tensor]:
     """The RGB VAE, widened, and with offsets of zero in place of the encoder's result."""
     tensors = {name: torch.zeros(x.shape) for name, x in module.named_parameters()}
-    # If the new inputs' weights were zeros too, roughness and metallic would have no path along which to be learnt.
-    spread = float(read_tensor(rgb["encoder.conv_in.weight"]).float().std())
-    tensors["encoder.conv_in.weight"].normal_(std=spread, generator=torch.Generator().manual_seed(0))
     for name, tensor in tensors.items():
         if not name.startswith("encoder.conv_out."):
             tensor[tuple(map(slice, rgb[name].shape))] = read_tensor(rgb[name])
+    # From zeros, roughness and metallic are hardly learnt. So the encoder starts by reading them as it read green and
+    # blue, in place of the base colour, which the latents hold already. The decoder's new outputs start at random.
+    first, last = tensors["encoder.conv_in.weight"], tensors["decoder.conv_out.weight"]
+    first[:, 3:], first[:, :3] = first[:, 1:3], 0
+    last[3:].normal_(std=float(last[:3].std()), generator=torch.Generator().manual_seed(0))
     return tensors
 
 
@@ -75,7 +77,7 @@ def _given(files: Sequence[Path], shapes: Mapping[str, tuple[int, ...]]) -> dict
 
 def _write_dit(folder: Path, base: Stored, added: dict[str, Tensor], given: Stored) -> None:
     """The base's files become shards, as they are unless `given` changes them. The last shard holds what was added."""
-    files, index = sorted({tensor.path for tensor in base.values()}), {}
+    files, index = sorted({tensor.path for tensor in base.values()}), dict[str, str]()
     for number, file in enumerate([*files, None], 1):
         shard = folder / f"{_WEIGHTS}-{number:05d}-of-{len(files) + 1:05d}.safetensors"
         names = [name for name, tensor in base.items() if tensor.path == file] if file else list(added)

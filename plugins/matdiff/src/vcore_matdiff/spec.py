@@ -32,10 +32,10 @@ class Additions(Options):
 
     version: Literal[1] = 1
     dual_branch: bool = False
-    rank: int = Field(128, ge=0, le=4096, multiple_of=HEAD_DIM)
-    dilation: int = Field(1, ge=0, le=3)
-    max_matches: int = Field(32, gt=0, le=1024)
-    max_sequence_length: int = Field(256, gt=0, le=512)
+    rank: int = Field(default=128, ge=0, le=4096, multiple_of=HEAD_DIM)
+    dilation: int = Field(default=1, ge=0, le=3)
+    max_matches: int = Field(default=32, gt=0, le=1024)
+    max_sequence_length: int = Field(default=256, gt=0, le=512)
 
     @property
     def branches(self) -> int:

@@ -23,7 +23,7 @@ def token_matches(views: Views, side: int) -> Array:
 
     covered = by_token(views.covered[..., None])[..., 0]
     central = np.where(covered, np.linalg.norm(pixel_centres(side) - 0.5, axis=1), np.inf).argmin(1)
-    tokens = covered.any(1).nonzero()[0]
+    tokens = np.flatnonzero(covered.any(1))
     points = by_token(views.positions)[tokens, central[tokens]]
     matches = np.full((len(covered), count), -1, np.int32)
     for view in range(count):

@@ -19,7 +19,6 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from vcore.commands import beside
 from vcore.errors import VcoreError, listing
 from vcore.files import LFS_ADVICE, LFS_POINTER
 
@@ -87,6 +86,8 @@ class Document:
         return data
 
     def _linked(self, uri: str) -> Path:
+        from vcore.commands import beside  # It brings in the command line, which loading a model does not need.
+
         folder, name = self.path.parent, unquote(uri)
         absolute = re.match(r"[A-Za-z][\w+.-]*:|[/\\]", name)
         file = None if absolute else Path(os.path.realpath(beside(folder, f"./{name}")))
