@@ -85,7 +85,7 @@ def test_wan_rows_equal_diffusers(prepare, tiny, variant):
     elif variant == "ti2v":
         mean, std = (torch.tensor(pipe.vae.config[f"latents_{x}"]).view(-1, 1, 1, 1) for x in ("mean", "std"))
         expected["first_frame_latent"] = (expected["vae_latent"][:, :1] - mean) / std
-    assert (row.id, row.caption, row.tensors.keys()) == ("1.mkv", "a red ball bouncing", expected.keys())
+    assert (row.id, row.caption, row.tensors.keys()) == ("1.mkv", "a red ball bouncing", {*expected, "thumbnails"})
     assert max(error(row.tensors[name], expected[name]) for name in expected) < 1e-4
 
 
@@ -110,7 +110,7 @@ def test_stepvideo_takes_whole_chunks_and_images(prepare, stepvideo):
     data, pipe = open_set(stepvideo, SET), vcore.Pipeline(stepvideo)
     sizes = [pipe.defaults(height=32, width=48, num_frames=frames) for frames in (17, 1)]
     assert data.shapes == [pipe.model.latent_shape(size)[1:] for size in sizes]
-    assert data.row(1).tensors.keys() == {"vae_latent", "text_embedding", "clip_embedding"}
+    assert data.row(1).tensors.keys() == {"vae_latent", "text_embedding", "clip_embedding", "thumbnails"}
     assert skipped(SET) == {"1.mkv": "too short: 5 frames at 16 fps, under 17 (--min-frames)"}
 
 

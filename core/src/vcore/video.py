@@ -66,7 +66,9 @@ class _Saved:
         """
         named = user_path(path) if isinstance(path, str | os.PathLike) else None
         kind, encoding = self.product_type, Encoding(format, crf)
-        if self.writes and named and kind and kind.wanted(named, encoding):
+        if self.writes and kind and kind.wanted(named or Path(str(getattr(path, "name", ""))), encoding):
+            if not named:
+                raise VcoreError(f"a {kind.suffix} file is saved to a path. For the frames, name a format")
             self._write_product(kind, named, overwrite, encoding)
             return named
         chunks, settings = self._contents(named)
