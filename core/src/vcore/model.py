@@ -175,8 +175,6 @@ class Model(Configurable, ABC):
     def trainable(self, options: Mapping[str, Any] | None = None) -> Trainable:
         if self.trainable_type is None:
             raise VcoreError(f"the plugin that runs {self.checkpoint.name} does not support training")
-        if self.checkpoint.layout.configs or self.checkpoint.file:
-            raise VcoreError(f"training needs a checkpoint in diffusers' layout, which {self.checkpoint.name} is not")
         return self.trainable_type(self, self.trainable_type.options_type.parse(options, "conditioning"))
 
     def working_memory(self, request: Request, runtime: Runtime) -> Mapping[str, int]:
