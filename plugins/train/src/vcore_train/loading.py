@@ -39,10 +39,11 @@ class _OnHost(Transform):
     def __init__(self, role: RoleModel) -> None:
         super().__init__()
         self._role, self.reads = role, role.part.left_in_files()
+        self._pieces = role.part.pieces(role.pipe.checkpoint)  # Before a quantiser changes the blocks.
 
     def finish(self, dit: nn.Module) -> None:
         part, pipe = self._role.part, self._role.pipe
-        pieces, stored = part.pieces(pipe.checkpoint)
+        pieces, stored = self._pieces
         own = [piece for piece in pieces if piece.ours in self.reads]
         load_weights(dit, own, stored, torch.device("cpu"), lambda name: part.dtype_of(name, pipe.runtime))
 
