@@ -74,6 +74,14 @@ def test_the_export_samples_as_the_rollout_does(tiny, tmp_path, monkeypatch, met
     assert name == "student_2" and error(sample["video"], expected) < 1e-5
 
 
+def test_two_experts_teach_one_dit(tiny, tmp_path):
+    teacher = tiny("t2v-experts")
+    options = {"method": "dmd2", "method_options": {"student_interval": 1}, "batch_size": 4}
+    seen = spied(runs.trainer_of(tiny(), tmp_path, roles={"teacher": {"model": str(teacher)}}, **options), 8)
+    assert seen.keys() == {"student", "teacher", "teacher_2", "critic"}
+    assert max(seen["teacher_2"]) < 800 <= min(seen["teacher"]) and min(seen["critic"]) < 800 < max(seen["critic"])
+
+
 def test_ode_init_follows_both_teachers(tiny, tmp_path, cli):
     (tmp_path / "prompts.txt").write_text("a ball\n")
     base, size = tiny("t2v-experts"), {"height": 32, "width": 48, "num_frames": 9, "flow_shift": 3, "guidance_scale": 2}

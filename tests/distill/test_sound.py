@@ -1,6 +1,7 @@
 """Models with a stream of sound: their data, fine-tuning, and FastH3's distillation."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +10,12 @@ import torch
 
 import vcore
 from tests.distill.sound import CAPTION, SIZES, tone, write_clip
-from tests.helpers import error
+from tests.helpers import edit_json, error
 from tests.minimax.tiny import FASTH3
 from tests.train import runs
 from tests.train.sets import fastvideo_row, floats, noise, open_set, write_rows
 from vcore.latents import ByStream
+from vcore.media.read import read_frames
 from vcore.media.sound import Sound
 from vcore.training import Batch, Task, make_method
 from vcore_train.config_file import load_config
@@ -174,6 +176,16 @@ def test_h3_at_its_published_size_exports_688_tensors():
         for layer in [layer for layer in network.modules() if isinstance(layer, SelfAttention)]:
             layer.weights = backend.layer_weights(layer.heads, layer.head_dim)
     assert len(names.DIT.by_stored(dict(network.named_parameters()))) == 688
+
+
+def test_a_distilled_ltx2_is_validated_in_one_stage_at_its_clips_size(sounding, tmp_path, caplog):
+    model, data = sounding("ltx2")
+    edit_json(
+        shutil.copytree(model, tmp_path / "model") / "scheduler/scheduler_config.json", use_dynamic_shifting=False
+    )
+    export = runs.train(tmp_path / "model", tmp_path, data=data, steps=1, validation={"prompts": [CAPTION]})
+    [video] = export.parent.glob("validation/*/*.mp4")
+    assert next(read_frames(video)).shape == (32, 64, 3) and "undoes its distillation" in caplog.text
 
 
 def test_ltx2_holds_a_first_frame_as_sampling_does(sounding, tmp_path, cli):

@@ -24,7 +24,7 @@ def thumbnails(clip: NDArray[np.uint8]) -> torch.Tensor:
     """The column `THUMBNAILS` of [frames, height, width, 3]."""
     factor = math.ceil(max(clip.shape[1:3]) / _SIDE)
     moments = np.linspace(0, len(clip) - 1, min(len(clip), _FRAMES)).round().astype(int)
-    return torch.from_numpy(np.stack([Image.fromarray(clip[moment]).reduce(factor) for moment in moments]))
+    return torch.from_numpy(np.stack([np.asarray(Image.fromarray(clip[at]).reduce(factor)) for at in moments]))
 
 
 def _picture(job: "Job", latents: torch.Tensor, source: torch.Tensor | None) -> Image.Image:
