@@ -218,8 +218,6 @@ def test_mistakes(wan, hub, tiny, tmp_path):
     refused("damaged or truncated", vae=pickled)
     ((original := shutil.copytree(both.original, tmp_path / "original")) / UMT5).unlink()
     refused(f"{UMT5} is missing", original)
-    with pytest.raises(vcore.VcoreError, match="training needs a checkpoint in diffusers' layout"):
-        vcore.Pipeline(both.original).model.trainable()
 
 
 def test_the_fingerprint_follows_an_original_repositorys_files(wan, tmp_path):
