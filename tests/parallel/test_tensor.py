@@ -83,6 +83,7 @@ def cases(tiny, hunyuan, stepvideo, minimax, ltx2, game, tmp_path_factory):
         "causal": (wan | {"model_options": {"sampler": "causal"}}, {"num_frames": 17, "timesteps": [1000]} | nag, TWO),
         "merged lora": (wan | {"lora": (lora, 0.7)}, STILL, TWO),
         "a request's lora, streamed twice": (wan, STILL | {"lora": (lora, 0.7)}, TWO | {"placement": "streamed"}),
+        "minimax's tokens": (*families["minimax"], TOKENS),
         "weighed": (demo, STILL, TWO),
         "comfyui's formats": (demo | comfy, STILL, TWO),
         "gguf shards": (demo | gguf, STILL, TOKENS | {"placement": "sharded"}),
@@ -116,7 +117,7 @@ def found(cases):
 @pytest.mark.parametrize("count", [2, 4])
 def test_every_family_and_format_gives_one_ranks_latents(cases, alone, found, count):
     for name, (*_, split) in cases[count].items():
-        (latents, memory, _), *others = (own[name] for own in found[count])
+        (latents, memory, *_), *others = (own[name] for own in found[count])
         exact = alone["weighed" if name in LOSSY else name][0]
         assert error(latents, exact) < max(2 * error(alone[name][0], exact), 1e-4), name
         assert all(torch.equal(latents, other[0]) for other in others), name
@@ -126,12 +127,18 @@ def test_every_family_and_format_gives_one_ranks_latents(cases, alone, found, co
 
 def test_a_rank_holds_its_share_of_the_weights_and_the_plan_says_so(alone, found):
     for count, own in ((len(ranks), x) for ranks in found.values() for x in ranks):
-        _, memory, parts = own["weighed"]
+        _, memory, parts, _ = own["weighed"]
         assert parts["dit"] < 1.15 * alone["weighed"][2]["dit"] / count
         assert parts["text_encoder"] < 1.15 * alone["weighed"][2]["text_encoder"] / count
         assert memory["parts"]["dit"]["weights_gib"] == pytest.approx(parts["dit"] / 2**30, rel=0.01)
     name = "nvfp4 shards, weighed"
     assert found[2][0][name][2]["dit"] < 0.8 * alone[name][2]["dit"]
+
+
+def test_heads_travel_in_rounds_and_in_8_bits_under_8_bit_attention(found):
+    rounds = 2 * 4 * 2  # Steps, layers, and a round for each of a rank's heads.
+    assert found[2][0]["gguf shards"][3] == [torch.float32] * 2 * rounds
+    assert found[2][0]["sage"][3].count(torch.uint8) == rounds
 
 
 @given(st.integers(1, 4), st.integers(1, 3), st.integers(1, 700), st.data())

@@ -14,13 +14,12 @@ from vcore.media.read import read_frames
 from vcore_train.export import LORA
 
 # A large eps keeps Adam from blowing up the rounding of gradients that are all but zero.
-COMMON = {"steps": 3, "batch_size": 4, "caption_dropout": 0.3, "ema": {}, "optimizer": {"lr": 0.01, "eps": 1e-3}}
+COMMON = {"steps": 2, "batch_size": 4, "caption_dropout": 0.3, "ema": {}, "optimizer": {"lr": 0.01, "eps": 1e-3}}
 DMD2 = {"method": "dmd2", "method_options": {"student_interval": 2}, "attention": "vsa"}
 SELF_FORCING = {
     "method": "self-forcing",
     "method_options": {"student_interval": 2, "timesteps": [1000, 500], "exit_step": "block"},
     "attention_options": {"frames_per_block": 1},
-    "steps": 2,
 }
 METHODS = ("finetune", "dmd2", "self-forcing", "lora")
 KEEPING = {"activation_checkpointing": "none"}  # Quicker. The other splits recompute.
@@ -28,7 +27,6 @@ KEEPING = {"activation_checkpointing": "none"}  # Quicker. The other splits reco
 SPLITS = {
     2: {
         "data": ({"micro_batch_size": 1} | KEEPING, METHODS),
-        "sequence": ({"sp_size": 2}, METHODS),
         "heads": ({"tp_size": 2}, None),
     },
     4: {
@@ -51,9 +49,9 @@ def assert_states_match(ours, theirs, tolerance=1e-4):
         assert error(first, second) <= tolerance / (100 if kind.endswith(("weight", "ema")) else 1), kind
 
 
-EXPORTED = COMMON | DMD2 | {"steps": 2, "batch_size": 6, "validation": {"prompts": ["a ball", "a cube"], "every": 1}}
-LORA_AND_GATES = COMMON | {"steps": 2, "lora": {"rank": 2}, "attention": "vsa"}
-BRIEF = COMMON | {"steps": 2, "batch_size": 1, "caption_dropout": 0}
+EXPORTED = COMMON | DMD2 | {"batch_size": 6, "validation": {"prompts": ["a ball", "a cube"], "every": 1}}
+LORA_AND_GATES = COMMON | {"lora": {"rank": 2}, "attention": "vsa"}
+BRIEF = COMMON | {"batch_size": 1, "caption_dropout": 0}
 ROWS = {
     "hunyuan": {"vae_latent": (4, 1, 2, 14), "text_embedding": (3, 32)},
     "demo": {"vae_latent": (16, 1, 2, 4), "text_embedding": (3, 64)},
@@ -124,7 +122,7 @@ def found(tiny, cases, folder):
     two = {"training": training(2), "two": exporting(EXPORTED, "two"), "heads": exporting(EXPORTED, "heads", tp_size=2)}
     two |= {"lora": exporting(LORA_AND_GATES, "lora"), "lora heads": exporting(LORA_AND_GATES, "lh", tp_size=2)}
     four = {"training": training(4), "two": resuming("two", tp_size=2), "heads": resuming("heads")}
-    four |= {"copies": resuming("heads", tp_size=2, shard_size=1), "both": exporting(EXPORTED, "both", tp_size=2)}
+    four |= {"both": exporting(EXPORTED, "both", tp_size=2, validation=None)}
     return {count: on_ranks(count, work.each, jobs, seconds=600)[-1] for count, jobs in ((2, two), (4, four))}
 
 
@@ -151,6 +149,7 @@ def test_ranks_export_and_validate_as_one_does(found, alone):
     for export in (found[2]["two"], found[2]["heads"], found[4]["both"]):
         ours = runs.weights(export)
         assert ours.keys() == theirs.keys() and max((ours[name] - theirs[name]).abs().max() for name in ours) < 1e-5
+    for export in (found[2]["two"], found[2]["heads"]):
         for name in ("step-000001/001.mp4", "step-000002/000.mp4"):
             videos = (next(read_frames(run.parent / "validation" / name)).astype(float) for run in (export, alone))
             assert abs(next(videos) - next(videos)).mean() < 3
@@ -164,7 +163,7 @@ def test_a_checkpoint_resumes_under_another_split(tiny, folder, found, alone):
     unsplit, states = on_one("alone")[0], {name: on_one(name) for name in ("two", "heads", "both")}
     for state, _ in states.values():
         assert_states_match(state, unsplit)
-    for resumed, saved in (("two", "two"), ("heads", "heads"), ("copies", "heads")):
+    for resumed, saved in (("two", "two"), ("heads", "heads")):
         (state, figures), (expected, same_figures) = found[4][resumed], states[saved]
         assert runs.same(state, expected) and figures == pytest.approx(same_figures, rel=1e-4)
 

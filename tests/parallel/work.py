@@ -4,6 +4,7 @@ import importlib
 import os
 import signal
 import sys
+from unittest import mock
 
 import torch
 
@@ -54,7 +55,7 @@ def held(module):
 
 
 def denoise(cases):
-    """Each case's streams end to end, its memory plan, and the bytes that this rank holds of each part.
+    """Each case's streams end to end, its memory plan, this rank's bytes of each part, and what it sent meanwhile.
 
     A case is a model's options, the settings of a request, and its split, which one rank leaves out.
     """
@@ -66,11 +67,13 @@ def denoise(cases):
         stranger = {"attention": Stranger()} if "stranger" in name else {}
         pipe = vcore.Pipeline(**{"device": "cpu"} | options | stranger | (split if parallel.world_size() > 1 else {}))
         request = pipe.request(**{"prompt": "a red ball"} | settings)
-        for _ in range(1 + ("twice" in name)):
-            latents = pipe.denoise(request)
+        with mock.patch("torch.distributed.all_to_all_single", wraps=torch.distributed.all_to_all_single) as exchange:
+            for _ in range(1 + ("twice" in name)):
+                latents = pipe.denoise(request)
+        overlapped = [call.args[1].dtype for call in exchange.call_args_list if call.kwargs.get("async_op")]
         flat = torch.cat([x.flatten() for x in ([latents] if torch.is_tensor(latents) else latents.values())])
         parts = {part: held(pipe.part(part)) for part in ("dit", "text_encoder") if "weighed" in name}
-        found[name] = flat, pipe.memory(request), parts
+        found[name] = flat, pipe.memory(request), parts, overlapped
     _ulysses.LEAST_WORK = least
     return found
 

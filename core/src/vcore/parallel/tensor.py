@@ -203,7 +203,7 @@ class TensorParallel:
     def __init__(self, module: nn.Module, group: Group, plan: TensorPlan | None = None) -> None:
         self.group, self.plan = group, dict(plan or {})
         for prefix, owner in module.named_modules():
-            own = getattr(owner, "tensor_plan", dict)()
+            own: TensorPlan = getattr(owner, "tensor_plan", dict)()
             self.plan |= {f"{prefix}.{name}".strip("."): style for name, style in own.items()}
 
     @property
