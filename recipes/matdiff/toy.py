@@ -164,10 +164,10 @@ def score(model: Path, source: Path, folder: Path) -> None:
 
 @app.command()
 def picture(results: list[Path], output: Path) -> None:
-    """From folders of `score`, side by side: normals, base colour, roughness and metallic of three meshes."""
-    columns = [[np.asarray(Image.open(folder / f"{n:04d}.png"))[SIDE:] for n in (1, 14, 18)] for folder in results]
+    """A row for each folder of `score`: normals, base colour, roughness and metallic of three meshes."""
+    rows = [[np.asarray(Image.open(folder / f"{n:04d}.png"))[SIDE:] for n in (1, 14, 18)] for folder in results]
     gap = {"pad_width": ((3, 3), (3, 3), (0, 0)), "constant_values": 255}
-    grid = np.vstack([np.hstack([np.pad(cell, **gap) for cell in row]) for row in columns])
+    grid = np.vstack([np.hstack([np.pad(cell, **gap) for cell in row]) for row in rows])
     Image.fromarray(grid.repeat(2, 0).repeat(2, 1)).save(output, quality=85)
 
 
