@@ -19,7 +19,7 @@ STEP_FLAGS = {"--steps": STEPS}
 # A dry run may refuse these for want of a GPU, and for nothing else. The command then runs without them.
 NEED_A_GPU = ("--quantize", "--max-memory", "--kernels", "--device")
 # These are checked by a dry run, where the command has one.
-RANKS = ("--num-gpus", "--sp-size")
+RANKS = ("--num-gpus", "--sp-size", "--tp-size")
 INPUT_FLAGS = {
     ("--lora", "--lora-path"): inputs.lora,
     ("--transformer", "--transformer-2"): inputs.single_file,
