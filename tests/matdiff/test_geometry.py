@@ -176,13 +176,13 @@ def test_texture_transforms_and_wrapping(tmp_path):
     )
 
 
-def test_a_gltf_reads_alike_with_a_byte_order_mark_or_embedded_data(tmp_path):
+def test_a_gltf_reads_alike_with_a_byte_order_mark_embedded_data_and_decimal_points(tmp_path):
     data = base64.b64encode(meshes.square()[1]["data.bin"]).decode()
     usual, path = (
         rendered(tmp_path),
         meshes.save_square(tmp_path, {"buffers.0.uri": f"data:application/x;base64,{data}"}),
     )
-    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes())
+    path.write_bytes(b"\xef\xbb\xbf" + json.dumps(json.loads(path.read_text(), parse_int=float)).encode())
     views = Views(read_mesh(path), 1, 96)
     assert np.array_equal(render_material(views)[0][views.covered[0]], usual)
 

@@ -50,7 +50,7 @@ def _spread(texture: Array, filled: Array) -> Array:
     for _ in range(_GUTTER):
         padded, edged = np.pad(texture, ((1, 1), (1, 1), (0, 0))), np.pad(filled, 1)
         shifts = [np.s_[y : y + size, x : x + size] for y, x in itertools.product(range(3), repeat=2)]
-        counts: Array = np.sum([edged[shift] for shift in shifts], 0, np.uint8)
+        counts = np.asarray(sum(edged[shift].view(np.uint8) for shift in shifts))
         new = ~filled & (counts > 0)
         texture[new] = sum(padded[shift][new] for shift in shifts) / counts[new, None]
         filled = filled | new

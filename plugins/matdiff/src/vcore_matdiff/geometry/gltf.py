@@ -40,6 +40,11 @@ def _chunks(data: bytes) -> Iterator[bytes]:
         yield data[at + 8 : (at := at + 8 + size)]
 
 
+def _number(text: str) -> float:
+    """glTF lets a whole number be written as 1.0."""
+    return int(value) if (value := float(text)).is_integer() and abs(value) < 2**53 else value
+
+
 class Document:
     """Images are read only when they are asked for, since making a new material needs none."""
 
@@ -51,7 +56,7 @@ class Document:
             if not data.startswith(b"glTF") and path.suffix.lower() != ".gltf":
                 raise ValueError("it does not begin as a GLB does. Export the mesh as .glb or .gltf")
             text, *self._binary = _chunks(data) if data.startswith(b"glTF") else [data]
-            self.tree: dict[str, Any] = json.loads(text)
+            self.tree: dict[str, Any] = json.loads(text, parse_float=_number)
             if not str(version := self.tree["asset"]["version"]).startswith("2"):
                 raise ValueError(f"it is of version {version!r:.20}")
             if unknown := [name for name in self.tree.get("extensionsRequired", ()) if not _UNDERSTOOD.fullmatch(name)]:

@@ -135,7 +135,9 @@ class Encoder:
             if self.teacher:
                 labels["seed"] = seed = self.teacher.request.seed + place * self.sizes.clips + number - 1
                 [row] = self.teacher.rows([row], [seed], latent.shape)
-            self._add(writer, f"{frames}x{height}x{width}", labels, {LATENT: latent, THUMBNAILS: thumbnails(clip), **row})
+            self._add(
+                writer, f"{frames}x{height}x{width}", labels, {LATENT: latent, THUMBNAILS: thumbnails(clip), **row}
+            )
 
     def _add_asset(self, writer: ShardWriter, item: Input, sizes: Sizes) -> None:
         assert item.file

@@ -74,15 +74,16 @@ class Teacher:
     def _negative(self) -> Row:
         return self._trainable.encode_text(self.request.negative_prompt, self.encoders)
 
-    def _make_plan(self, shape: tuple[int, ...], text_length: int) -> Plan:
+    def _make_plan(self, shape: tuple[int, ...], text_length: int, segments: tuple[int, ...]) -> Plan:
         model, runtime = self._pipe.model, self._pipe.runtime
         geometry = model.geometry(model.request_for((1, *shape), self.request))
-        geometry = dataclasses.replace(geometry, text_length=text_length)
+        geometry = dataclasses.replace(geometry, text_length=text_length, segments=segments)
         return self._pipe.attention[1].plan(Case(geometry, runtime.device, runtime.dtype, len(self._grid) - 1))
 
     def _velocity(self, x: Tensor, step: int, rows: Sequence[Row], negative: bool) -> Tensor:
-        def attention(text_length: int) -> Attention:
-            return Attention(self._pipe.attention[1], self._plan(x.shape[1:], text_length), step, negative=negative)
+        def attention(text_length: int, segments: tuple[int, ...] = ()) -> Attention:
+            plan = self._plan(x.shape[1:], text_length, segments)
+            return Attention(self._pipe.attention[1], plan, step, negative=negative)
 
         name = next(name for name, (least, _) in self._trainable.experts().items() if self._grid[step] >= least)
         timesteps = x.new_full((len(x),), self._grid[step])
