@@ -28,7 +28,8 @@ vcore.hopper: Kernel attend_resources available by_token compile_kernel tensor_m
 vcore.latents: VIDEO ByStream Latents Sigmas shift_sigma
 vcore.layers: AddNorm CrossAttention FeedForward Fusable Gate HeadNorm PerHeadNorm fuse
 vcore.live: Live
-vcore.lora: Lora changes_to trained_for
+vcore.lora: Lora trained_for
+vcore.lora.changes: changes_to
 vcore.media.clips: crop_to resample
 vcore.media.image: is_still read_image
 vcore.media.inputs: Clip

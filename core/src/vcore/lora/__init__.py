@@ -13,11 +13,7 @@ from vcore.errors import VcoreError, suggest
 from vcore.files import user_path
 from vcore.lora._files import locate, pinned, read_record
 
-if TYPE_CHECKING:
-    from vcore.parts import Weights
-    from vcore.transform import Change
-
-__all__ = ["Lora", "changes_to", "trained_for"]
+__all__ = ["Lora", "trained_for"]
 
 _SUFFIXES = re.compile(r"(?P<file>.+?)(:(?P<strength>[^:@/\\]*))?(@(?P<expert>[0-9]{1,3}))?", re.DOTALL)
 
@@ -42,15 +38,6 @@ def trained_for(lora: Lora) -> dict[str, Any]:
     """The settings, as in a `vcore.json`, that a LoRA which vcore trained needs. Other LoRAs have none."""
     record = read_record(locate(lora.file))
     return record.settings if record else {}
-
-
-def changes_to(dits: Sequence["Weights"], lora: Any) -> list[list["Change"]]:
-    """What LoRAs, in any form that `vcore.load` takes, do to each of a model's DiTs."""
-    from vcore.lora._changes import Target
-    from vcore.lora._matching import match
-
-    matches = [match(one, [Target.of(dit) for dit in dits]) for one in parse_loras(lora)]
-    return [[change for found in matches for change in found.changes[at]] for at in range(len(dits))]
 
 
 def describe_lora(lora: Lora) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import torch
 
 from vcore.attention import AttentionBackend, Case, SelfAttention
 from vcore.errors import VcoreError
-from vcore.lora import changes_to
+from vcore.lora.changes import changes_to
 from vcore.memory import packer
 from vcore.parts import Weights
 from vcore.pipeline import Pipeline
