@@ -4,6 +4,7 @@ from diffusers import UniPCMultistepScheduler
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from vcore import VcoreError
 from vcore.sampling._unipc import FlowUniPC, is_flow_unipc
 
 FLOW = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
@@ -22,6 +23,13 @@ def test_every_step_is_that_of_diffusers(steps, shift):
         x = ours.step((2 * x + timestep / 300).sin(), timestep, x, False)[0]
         y = theirs.step((2 * y + timestep / 300).sin(), timestep, y).prev_sample
         torch.testing.assert_close(x, y, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("shift", "sigmas"), [(1e7, None), (1, [0.5, 0.5 - 1e-11, 0.2]), (1, [0.5, 0.2, 1e-50])])
+def test_levels_that_round_alike_are_refused_at_the_first_step(shift, sigmas):
+    solver, x = FlowUniPC(3, shift, sigmas), torch.zeros(1)
+    with pytest.raises(VcoreError, match="too close"):
+        solver.step(x, solver.timesteps[0], x, False)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 Its coefficients are worked out on the host, so a step never waits for the device, and diffusers need not be imported.
 """
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,13 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vcore.errors import VcoreError
+
 MOST_NOISE = 1 - 1e-6
 """Multistep solvers take the logarithm of 1 - sigma."""
 _REQUIRED = {"_class_name": "UniPCMultistepScheduler", "prediction_type": "flow_prediction", "use_flow_sigmas": True}
 _USUAL = {"solver_order": 2, "solver_type": "bh2", "predict_x0": True, "lower_order_final": True}
 _USUAL |= {"final_sigmas_type": "zero", "num_train_timesteps": 1000}
-_SWITCHES = ("thresholding", "disable_corrector", "solver_p", "shift_terminal", "use_dynamic_shifting")
-_SWITCHES += ("use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas")
+_SWITCHES = ["thresholding", "disable_corrector", "solver_p", "shift_terminal", "use_dynamic_shifting"]
+_SWITCHES += ["use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas"]
 
 
 def is_flow_unipc(config: Mapping[str, Any]) -> bool:
@@ -39,7 +42,8 @@ def _advance(x: Tensor, start: float, end: float, known: Sequence[tuple[float, T
     weights = [0.5] * len(others)
     if len(others) == 2:
         first = -decay / h - 1
-        weights = np.linalg.solve([[1, 1], places], [first / decay, (-2 * first / h - 1) / decay]).tolist()
+        moments = np.array([first, -2 * first / h - 1]) / decay
+        weights = np.linalg.solve(np.array([[1, 1], places]), moments).tolist()
     slope = sum(w / place * (other - clean) for w, place, (_, other) in zip(weights, places, others, strict=True))
     return end / start * x - (1 - end) * decay * (clean + slope)
 
@@ -56,7 +60,10 @@ class FlowUniPC:
         self._taken = 0
 
     def step(self, velocity: Tensor, timestep: Tensor, x: Tensor, return_dict: bool) -> tuple[Tensor]:
-        now, after = self.sigmas[self._taken : self._taken + 2].tolist()
+        levels = self.sigmas.tolist()
+        if not self._taken and any(high <= low for high, low in itertools.pairwise(levels)):
+            raise VcoreError("two noise levels are too close for UniPC. Change `sigmas` or `flow_shift`, or use euler")
+        now, after = levels[self._taken : self._taken + 2]
         newest = now, x - now * velocity
         if self._known:  # The last step is taken again, now that its end is known.
             x = _advance(self._before, self._known[0][0], now, [*self._known, newest])
