@@ -35,6 +35,12 @@ def read(tmp_path_factory):
         "1 0 0 1 0 0\n1 0 0 1 0 0\n0 0 0 0 0 -1e-1",
         "Yaw;Right;Forward\n0;1;1\n0;1;1\n-0,1;0;0\n;;\n",
         ',w,d,"yaw"\n0,True,True,0\n1,True,True,\n2,False,False,-0.1',
+        "# Right Forward yaw\n1 1 0\n1 1 0\n0 0 -0.1",
+        "# w,a,s,d,pitch,yaw\n1,0,0,1,0,0\n1,0,0,1,0,0\n0,0,0,0,0,-0.1",
+        "# back and forth, then a turn\n1,0,0,1,0,0\n1,0,0,1,0,0\n0,0,0,0,0,-0.1",
+        "0,1,2,3,4,5\n1,0,0,1,0,0\n1,0,0,1,0,0\n0,0,0,0,0,-0.1",
+        ",0,1,2,3,4,5\n0,1,0,0,1,0,0\n1,1,0,0,1,0,0\n2,0,0,0,0,0,-0.1",
+        "sep=;\nw;d;yaw\n1;1;0\n1;1;0\n0;0;\N{MINUS SIGN}0,1",
         "frame\tforward\tright\tyaw\n1\t1\t1\t0\n2\t1\t1\t0\n3\t\t\t-0.1",
     ],
 )
@@ -52,12 +58,23 @@ def test_arrays(tmp_path):
     parts = {"keyboard": ROWS[:, :4].numpy().astype(bool), "mouse": ROWS[None, :, 4:].numpy()}
     np.save(tmp_path / "a.npy", ROWS.numpy()), np.savez(tmp_path / "a.npz", **parts)
     save_file({"actions": ROWS}, tmp_path / "a.safetensors")
+    save_file({"keyboard": ROWS[:, :4].clone(), "mouse": ROWS[:, 4:].clone()}, tmp_path / "b.safetensors")
     for source in (*tmp_path.iterdir(), parts, ROWS.tolist(), ROWS.double()):
         assert torch.equal(read_actions(source, BASE, 25), ROWS)
     assert torch.equal(read_actions(ROWS[:2, :4], BASE, 25), ROWS[:2])
     np.save(tmp_path / "pickled.npy", np.array(parts))
     with pytest.raises(VcoreError, match="pickled"):
         read_actions(tmp_path / "pickled.npy", BASE, 25)
+
+
+def test_other_archives_and_damaged_ones_are_named(tmp_path):
+    torch.save(ROWS, tmp_path / "a.pt")
+    with pytest.raises(VcoreError, match=r"or a tensor with np\.save"):
+        read_actions(tmp_path / "a.pt", BASE, 25)
+    np.savez_compressed(file := tmp_path / "a.npz", keyboard=np.random.default_rng(0).random((400, 4)))
+    file.write_bytes((data := file.read_bytes())[:70] + b"\xff" * 20 + data[90:])
+    with pytest.raises(VcoreError, match="of plain arrays"):
+        read_actions(file, BASE, 25)
 
 
 def test_templerun_always_holds_one_key(read):
@@ -80,6 +97,10 @@ def test_templerun_always_holds_one_key(read):
         ("w -2", "whole number of frames"),
         ("w 999999s", "the limit"),
         ("w,a\n1,0\n1", "line 3: a row of this table is 2 numbers"),
+        ("frame,w\n0,1\n10,0", "line 3: frame 10 follows 0"),
+        ("w,frame\n1,2\n0,1", "line 3: frame 1 follows 2"),
+        ("w,yaw\n1,#DIV/0!", "line 2: a row of this table"),
+        ("w,yaw\n1,0\n#N/A,0", "line 3: a row of this table"),
         ("w,forward\n1,0", "same key"),
         ("1,0,0", "3 columns, and this model's are forward"),
         ("1,0,0,1e99", "between"),

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,6 +17,8 @@ from vcore.errors import VcoreError, listing
 from vcore.files import read_text, user_path
 from vcore.options import Options
 from vcore.request import Media
+from vcore.tensorfile import read_header
+from vcore.weights import read_tensor
 from vcore_wan.matrix.controls import NONE, TURN, Controls, plain
 from vcore_wan.matrix.spec import MOUSE
 
@@ -23,6 +26,7 @@ MAX_FRAMES, MAX_BYTES, MAX_VALUE = 1_000_000, 64 << 20, 1000
 _NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"
 _DURATION = re.compile(rf"(?:^|[\s,;:])({_NUMBER})\s*(s|sec|seconds?|f|frames?)?$")
 _MOVE = re.compile(rf"\bmouse[\s,;]+({_NUMBER})[\s,;]+({_NUMBER})")
+_COMMENT = re.compile(r"#(?!n/a|div/0!|value!|ref!|name\?|num!|null!).*")  # But not a spreadsheet's error.
 _LOOKS = {"look-up": (TURN, 0), "look-down": (-TURN, 0), "look-left": (0, -TURN), "look-right": (0, TURN)}
 _TRUTHS = {"true": 1.0, "false": 0.0, "": 0.0}
 Lines = Sequence[tuple[int, str]]
@@ -72,14 +76,37 @@ def _is_value(cell: str) -> bool:
     return cell in _TRUTHS or re.fullmatch(_NUMBER, cell) is not None
 
 
-def _table(lines: Lines, controls: Controls) -> Tensor:
-    first = _cells(lines[0][1])
-    headings = None if all(map(_is_value, first)) else first
-    values = []
-    for number, line in lines[headings is not None :]:
+def _names_a_column(cell: str, controls: Controls) -> bool:
+    return cell == "frame" or plain(cell) in (*controls.columns, *sum(controls.keyboard.values(), ()))
+
+
+def _headings(first: list[str], above: str, controls: Controls) -> tuple[list[str] | None, bool]:
+    """A table's headings, and whether they are its first line.
+
+    NumPy writes them in a comment `above` it, and dataframes number the columns that have no names.
+    """
+    if not all(map(_is_value, first)):
+        return first, True
+    numbers = first[not first[0] :]
+    fits = len(numbers) > MOUSE and len(numbers) in (len(controls.keys), len(controls.columns))
+    if fits and numbers == [str(number) for number in range(len(numbers))]:
+        return [*first[: not first[0]], *controls.columns[: len(numbers)]], True
+    named = _cells(above.partition("#")[2].lower())
+    is_heading = len(named) == len(first) and all(_names_a_column(x, controls) and not _is_value(x) for x in named)
+    return named if is_heading else None, False
+
+
+def _table(lines: Lines, above: str, controls: Controls) -> Tensor:
+    first, values = _cells(lines[0][1]), []
+    headings, is_first_line = _headings(first, above, controls)
+    for number, line in lines[is_first_line:]:
         if len(cells := _cells(line)) != len(first) or not all(map(_is_value, cells)):
             raise VcoreError(f"line {number}: a row of this table is {len(first)} numbers, not {line[:40]!r}")
         values.append([_TRUTHS[cell] if cell in _TRUTHS else float(cell) for cell in cells])
+        if headings and "frame" in headings and len(values) > 1:
+            before, frame = (row[headings.index("frame")] for row in values[-2:])
+            if frame != before + 1:
+                raise VcoreError(f"line {number}: frame {frame:g} follows {before:g}, but each frame needs its row")
     if headings is None:
         return torch.tensor(values)
     if not values:
@@ -93,7 +120,8 @@ def _table(lines: Lines, controls: Controls) -> Tensor:
 
 
 def _text(text: str, controls: Controls, fps: float) -> Tensor:
-    numbered = list(enumerate((line.partition("#")[0].lower() for line in text.split("\n")), 1))
+    written = re.sub(r"\Asep=.$", "", text, flags=re.MULTILINE).split("\n")  # A hint for spreadsheets.
+    numbered = list(enumerate((_COMMENT.sub("", line.lower()).replace("\N{MINUS SIGN}", "-") for line in written), 1))
     if not (lines := [(number, line) for number, line in numbered if line.strip(",; \t")]):
         raise VcoreError("it holds no actions")
     first = _cells(lines[0][1])
@@ -101,7 +129,7 @@ def _text(text: str, controls: Controls, fps: float) -> Tensor:
     if is_table and (len(first) > 1 or len(lines) == 1 or all(map(_is_value, _cells(lines[1][1])))):
         if any("" in _cells(line) for _, line in lines[1:]):  # Where a blank is 0, a row of blanks is a frame.
             lines = [(number, line) for number, line in numbered[lines[0][0] - 1 : lines[-1][0]] if line.strip(" ")]
-        return _table(lines, controls)
+        return _table(lines, ["", *written][lines[0][0] - 1], controls)
     return _script([(number, line.replace('"', "")) for number, line in lines], controls, fps)
 
 
@@ -138,16 +166,19 @@ def _file(path: Path, controls: Controls, fps: float) -> Tensor:
             with np.load(path) as arrays:
                 if sum(member.file_size for member in arrays.zip.infolist()) > MAX_BYTES:
                     raise VcoreError(f"it holds more than {MAX_BYTES >> 20} MiB, the limit")
+                if not all(name.endswith(".npy") for name in arrays.zip.namelist()):
+                    raise VcoreError("it is not an .npz file. Save a spreadsheet as CSV, or a tensor with np.save")
                 return _joined(dict(arrays), controls)
     except OSError as error:
         raise VcoreError(error.strerror or str(error)) from None
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile):
+    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error):
         raise VcoreError("it is not an .npz file of plain arrays") from None
     if start.startswith(b"\x93NUMPY") and b"'|O'" in start:
         raise VcoreError("it is pickled, which vcore does not open. Save it with np.savez(keyboard=..., mouse=...)")
-    if start.startswith(b"\x93NUMPY") or path.suffix.lower() == ".safetensors":
-        return _matrix(path)
-    return _text(read_text(path), controls, fps)
+    if path.suffix.lower() == ".safetensors":
+        arrays = {name: read_tensor(tensor) for name, tensor in read_header(path).items()}
+        return _matrix(*arrays.values()) if len(arrays) == 1 else _joined(arrays, controls)
+    return _matrix(path) if start.startswith(b"\x93NUMPY") else _text(read_text(path), controls, fps)
 
 
 def read_actions(source: Any, controls: Controls, fps: float) -> Tensor:
