@@ -92,7 +92,7 @@ def test_a_page_that_shows_nothing_gets_few_frames_and_then_loses_the_worker(fol
 def test_the_page_shows_the_keys_and_saves_the_game(start, folder, page):
     from playwright.sync_api import expect
 
-    api = start([folder], values=VALUES)
+    api = start([folder], values=VALUES | {"num_frames": 1})
     page.goto(api.url)
     page.get_by_role("link", name="Play").click()
     expect(page.get_by_role("status").first).to_have_text("Ready")
@@ -104,6 +104,7 @@ def test_the_page_shows_the_keys_and_saves_the_game(start, folder, page):
     page.keyboard.press("Escape")
     expect(page.locator("#keys .held")).to_have_count(0)
     page.get_by_role("button", name="End the game").press("Enter")
+    expect(page.locator("#state")).to_have_text(re.compile(r"Its seed was \d+"))
     page.get_by_role("button", name="Save as a video").press("Enter")
     expect(page.locator("#state")).to_contain_text("Saved")
     video = api.wait(api.json("/v1/videos")["data"][0]["id"])

@@ -28,7 +28,7 @@ from vcore.video import Stream
 from vcore_serve.errors import without_paths
 
 PATIENCE, IDLE_SECONDS = 10.0, 300.0
-"""A game ends after so many seconds in which the player is shown nothing, or touches nothing."""
+"""A game ends after so many seconds in which the page has no room for a block, or the player touches nothing."""
 STOP = b'{"stop": true}'
 # For the network and the page, and for a block that is slower than those before it.
 _MARGIN_SECONDS, _BLOCKS_REMEMBERED = 0.03, 8

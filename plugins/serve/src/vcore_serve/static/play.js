@@ -21,6 +21,7 @@ class Game {
   held = [];
   frames = [];
   times = [];
+  received = 0;
   shown = 0;
   due = 0;
 
@@ -52,6 +53,7 @@ class Game {
     if (kind === "F") {
       this.frames.push({ picture: createImageBitmap(new Blob([data])), at: this.at });
       this.at = null;
+      this.received++;
       return this.show();
     }
     if (kind === "A") return (this.actions = new Blob([data]));
@@ -102,7 +104,8 @@ class Game {
     this.hold([]);
     if (document.pointerLockElement) document.exitPointerLock();
     hint("Click to play again");
-    say(this.ending === "stopped" ? "The game is over" : `The game ended: ${this.ending ?? "the connection closed"}`);
+    const over = this.ending === "stopped" ? "The game is over" : `The game ended: ${this.ending ?? "the connection closed"}`;
+    say(this.about ? `${over}. Its seed was ${this.about.seed}` : over);
     $("#stop").hidden = true;
     $("#save").hidden = $("#actions").hidden = !this.actions;
     URL.revokeObjectURL($("#actions").href);
@@ -115,6 +118,7 @@ class Game {
     for (const [name, value] of Object.entries({ model: this.model, prompt: "", seed: this.about.seed, noise: "block" })) {
       body.append(name, value);
     }
+    body.append("num_frames", this.received); // Or a length that the server has as its default would cut the game.
     body.append("actions", this.actions, "game.npy");
     if (this.image) body.append("image", this.image);
     await api("v1/videos", { method: "POST", body });
