@@ -39,7 +39,7 @@ def check_model(
     they declare, it runs in bfloat16, and its DiT follows a backend's order of tokens. Every stream is decoded, and
     any sound lasts as long as the frames and is saved. Beside its own backend, it must work under all of `backends`,
     by default those installed that support it. `settings` are keywords of `generate`, and should make the stages use
-    all their parts.
+    all their parts. They also hold any input that the model cannot do without.
     """
     with doing(f"the model of {checkpoint}"):
 
@@ -47,12 +47,14 @@ def check_model(
             return open_pipeline(checkpoint, model_options=model_options, **options)
 
         pipe = opened(stages=[watcher := Watcher()])
-        _check_defaults(pipe)
+        _check_defaults(pipe, settings)
         check_parts(pipe.model, pipe)
         _check_streams(pipe, pipe.request(**small(pipe, settings)), [watch.stage for watch in watcher.watches])
         video, request = repeat(pipe, opened(), settings), pipe.request(**small(pipe, settings))
-        found, wanted = video.frames.shape[:3], (request.num_frames, request.height, request.width)
-        require(found == wanted, f"a request for {wanted} frames, height and width gave {found}. Mend `size_rule`")
+        declared = pipe.describe(request)
+        found, wanted = video.frames.shape[:3], (request.num_frames, declared["height"], declared["width"])
+        advice = "Mend `size_rule`, or declare the size in a stage's `output`"
+        require(found == wanted, f"a request for {wanted} frames, height and width gave {found}. {advice}")
         if video.sound:
             _check_sound(video, video.sound)
         for watch in (watch for watch in watcher.watches if watch.stage.applies(request)):
@@ -119,7 +121,7 @@ def _supports(backend: AttentionBackend, case: Case) -> bool:
     return (weights is None or bool(backend.without_weights)) and not backend.unsupported(case)
 
 
-def _check_defaults(pipe: Pipeline) -> None:
+def _check_defaults(pipe: Pipeline, settings: Settings) -> None:
     model = pipe.model
     # The checkpoint's files outrank a preset, and may hide its mistakes.
     sizes = {
@@ -128,7 +130,8 @@ def _check_defaults(pipe: Pipeline) -> None:
     }
     for source, size in {**sizes, "the checkpoint": {}}.items():
         request = pipe.defaults(**size)
-        problems = [*model.size_rule.check(request), *model.check(request)]
+        supplied = {name for name, value in request if value is None} & {*(settings or {})}
+        problems = [x for x in (*model.size_rule.check(request), *model.check(request)) if x.field not in supplied]
         require(not problems, f"the defaults of {source} break `size_rule` or `check`: {listing(map(str, problems))}")
 
 

@@ -1,6 +1,8 @@
 """The small videos on which models, stages and validators are tried."""
 
 import os
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ import torch
 from PIL import Image
 
 from vcore.errors import CheckFailed
+from vcore.media.product import Product
 from vcore.pipeline import Pipeline
 from vcore.testing._common import Settings, doing, require
 from vcore.video import Video
@@ -34,8 +37,16 @@ def small(pipe: Pipeline, settings: Settings = None, steps: int = 2) -> dict[str
     return values
 
 
+def _values(output: Any) -> Any:
+    if isinstance(output, Product):
+        with tempfile.TemporaryDirectory() as folder:
+            output.write(file := Path(folder, f"product{output.suffix}"), "{}")
+            return np.fromfile(file, np.uint8)
+    return getattr(output, "samples", output)
+
+
 def same(first: Video, second: Video) -> bool:
-    arrays = ([video.frames, *(getattr(x, "samples", x) for x in video.outputs.values())] for video in (first, second))
+    arrays = ([video.frames, *map(_values, video.outputs.values())] for video in (first, second))
     return torch.equal(first.latents, second.latents) and all(map(np.array_equal, *arrays))
 
 
