@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests.matdiff import meshes
 from vcore.errors import VcoreError
+from vcore_matdiff.asset import Asset
 from vcore_matdiff.correspondence import key_lists
 from vcore_matdiff.geometry.atlas import atlas_of, rasterise
 from vcore_matdiff.geometry.baking import bake
@@ -121,6 +122,29 @@ def test_uvs_are_replaced_only_if_they_overlap(nodes, tmp_path, caplog):
     assert set(rasterise(uv, 64).face) >= set(range(2 * len(nodes)))
 
 
+def test_uvs_in_a_corner_of_the_texture_are_replaced(tmp_path, caplog):
+    mesh = read_mesh(meshes.save_square(tmp_path))
+    mesh.primitives[0].attributes["TEXCOORD_0"] /= 8
+    assert np.ptp(atlas_of(mesh, mesh.corners / 2, 64)) > 0.8 and "cover under 5%" in caplog.text
+
+
+def test_a_chart_that_is_thinner_than_a_texel_gets_its_own_colour(tmp_path):
+    views = Views(read_mesh(meshes.save_square(tmp_path)), 1, 32)
+    uv = np.float32([[[0, 0], [0, 8], [8, 8]], [[16, 24.1], [32, 24.1], [32, 24.2]]]) / 32
+    texture, seen = bake(views, views.positions, uv, 32)
+    assert seen[24, 17:31].all() and texture[24, 18, 0] < -0.4 and texture[24, 30, 0] > 0.4
+
+
+@pytest.mark.parametrize("distance", [0, 6e6])
+def test_a_written_mesh_keeps_its_shape_and_its_textures_edges(distance, tmp_path):
+    mesh = read_mesh(meshes.save_square(tmp_path, {"nodes.0.translation": [distance + 0.1, 0, 0]}))
+    texture = np.uint8([[[0] * 3, [255] * 3]])
+    Asset(mesh, mesh.uv, texture, texture, None).write(tmp_path / "out.glb", "{}")
+    views = Views(read_mesh(tmp_path / "out.glb"), 1, 32)
+    assert np.abs(views.mesh.corners - mesh.corners).max() < 1e-6
+    assert not render_material(views)[views.positions[..., 0] < -0.4].any()
+
+
 def test_a_mesh_that_is_unwrapped_in_pieces_has_one_even_atlas(tmp_path, monkeypatch):
     monkeypatch.setattr("vcore_matdiff.geometry.atlas._PIECE", 50)
     views = Views(mesh_of(trimesh.creation.icosphere(2), tmp_path), 1, 8)
@@ -146,6 +170,48 @@ def test_nodes_rotate_after_scaling_and_accessors_may_be_sparse(tmp_path):
     accessor = {"componentType": 5126, "type": "VEC3", "count": 4, "sparse": sparse}
     mesh = read_mesh(meshes.save_square(tmp_path, {"nodes.0": node, "accessors.0": accessor}))
     assert np.allclose(mesh.corners[0], [[-1, -2, 5], [1, -2, 5], [1, 2, 5]])
+
+
+def test_a_skin_is_posed_by_its_joints_and_not_by_its_node(tmp_path):
+    tree, files = meshes.square()
+    bind = np.eye(4, dtype=np.float32)
+    bind[3, 2] = -1  # glTF stores columns.
+    extra = bytes([0, 1, 0, 0] * 4) + bytes([255, 0, 0, 0] * 3 + [0, 255, 0, 0]) + 2 * bind.tobytes()
+    data = files["data.bin"] + extra
+    quads = {"bufferView": 0, "componentType": 5121, "type": "VEC4", "count": 4}
+    matrices = {"bufferView": 0, "byteOffset": 120, "componentType": 5126, "type": "MAT4", "count": 2}
+    accessors = [{**quads, "byteOffset": 88}, {**quads, "byteOffset": 104, "normalized": True}, matrices]
+    armature = {"scale": [0.01] * 3, "rotation": [-(0.5**0.5), 0, 0, 0.5**0.5], "children": [2]}
+    changes = {
+        "buffers.0.uri": f"data:;base64,{base64.b64encode(data).decode()}",
+        "bufferViews.0.byteLength": len(data),
+        "accessors": tree["accessors"] + accessors,
+        f"{PRIMITIVE}.attributes": {"POSITION": 0, "JOINTS_0": 3, "WEIGHTS_0": 4},
+        "nodes": [{"mesh": 0, "skin": 0, "translation": [9, 9, 9]}, armature, {"translation": [5, 0, 0]}],
+        "scenes.0.nodes": [0, 1],
+        "skins": [{"joints": [1, 2], "inverseBindMatrices": 5}],
+    }
+    mesh = read_mesh(meshes.save_square(tmp_path, changes))
+    assert np.allclose(100 * mesh.corners[1], [[-1, -1, -1], [1, -1, 1], [6, -1, -1]])
+
+
+def test_morph_targets_count_and_a_primitive_without_positions_does_not(tmp_path):
+    own = {"attributes": {"POSITION": 0}, "indices": 2, "targets": [{"POSITION": 0}]}
+    mesh = {"primitives": [{"attributes": {"TEXCOORD_0": 1}}, own], "weights": [0.5]}
+    assert read_mesh(meshes.save_square(tmp_path, {"meshes.0": mesh})).corners.max() == 1.5
+
+
+def test_normals_follow_an_uneven_mirror(tmp_path):
+    node = {"mesh": 0, "scale": [-2, 1, 1], "rotation": [0, 0, 0.5**0.5, 0.5**0.5]}
+    mesh = read_mesh(meshes.save_square(tmp_path, {"nodes.0": node, f"{PRIMITIVE}.attributes.NORMAL": 0}))
+    assert np.allclose(mesh.normals[0, -1], np.array([-1, 0.5, 0]) / 1.25**0.5, atol=1e-6)
+
+
+def test_a_palette_is_not_blurred(tmp_path):
+    corner = {"KHR_texture_transform": {"scale": [2 / 128] * 2}}
+    changes = {f"{PBR}.baseColorTexture.extensions": corner, "samplers": [{"magFilter": 9728}], "textures.0.sampler": 0}
+    colours = (255 * rendered(tmp_path, changes)[:, :3]).round()
+    assert {*map(tuple, colours)} == {*map(tuple, meshes.textures()[0][:2, :2].reshape(4, 3))}
 
 
 @pytest.mark.parametrize(("mode", "signs"), [(5, [1, -1]), (6, [1, 1])])
@@ -206,6 +272,7 @@ def test_links_are_followed_only_inside_the_folder(place, uri, tmp_path):
         ("nodes.0.scale", [1e300, 1, 1], "not finite"),
         ("nodes.0.children", [0], "inside itself"),
         ("accessors.0.count", 3, "not among its 3"),
+        ("accessors.2.count", 5, "no multiple of 3"),
         ("accessors.0.count", 10**12, "the limit is"),
         ("accessors.2.count", 3_000_003, "more than 1,000,000 triangles"),
         ("bufferViews.0.byteLength", 999, "cut short"),

@@ -12,6 +12,7 @@ import vcore
 from tests.helpers import error, levels_apart
 from tests.matdiff import meshes, tiny
 from vcore.errors import VcoreError
+from vcore.testing import check_model
 from vcore_matdiff.correspondence import CorrespondenceAttention
 from vcore_matdiff.geometry.materials import from_frames, render_material
 from vcore_matdiff.geometry.mesh import read_mesh
@@ -47,6 +48,13 @@ def test_so_is_each_branch_of_a_model_without_t5(torus, tmp_path):
     images = (255 * diffusers_images(base, 6, "np", latents=noise.flatten(0, 1))).round().astype(np.uint8)
     assert levels_apart(made.frames[:, :, :16], images[:3]) <= 1
     assert levels_apart(made.frames[:, :, 16:, 1:], images[3:, ..., 1:]) <= 1
+
+
+def test_it_passes_the_conformance_kit_if_given_a_mesh(matdiff, tmp_path):
+    with pytest.raises(AssertionError, match="mesh: expected a"):
+        check_model(matdiff, settings=QUICK)
+    mesh = meshes.save_square(tmp_path, {"meshes.0.primitives.0.attributes": {"POSITION": 0}})
+    assert check_model(matdiff, settings={**QUICK, "mesh": mesh}, backends=[]) == ["dense"]
 
 
 def test_correspondence_attention_is_masked_attention():

@@ -16,7 +16,7 @@ from vcore.media.product import Product
 from vcore_matdiff.geometry.atlas import welded
 from vcore_matdiff.geometry.correspondences import correspondence_psnr, pixel_pairs
 from vcore_matdiff.geometry.gltf import Document
-from vcore_matdiff.geometry.materials import from_frames, has_material, render_material, to_frames
+from vcore_matdiff.geometry.materials import CLAMP, from_frames, has_material, render_material, to_frames
 from vcore_matdiff.geometry.mesh import Array, Mesh
 from vcore_matdiff.geometry.views import Views
 
@@ -39,7 +39,10 @@ class Asset(Product):
     def write(self, file: Path, comment: str) -> None:
         import trimesh
 
-        rows, numbers = welded(np.concatenate([self.mesh.corners, self.mesh.normals, self.uv], -1).reshape(-1, 8))
+        corners = self.mesh.corners
+        # Far from the origin, as on a map, float32 would lose the shape. Then a node holds the distance.
+        far = np.abs(centre := corners.mean((0, 1))).max() > 100 * np.ptp(corners, (0, 1)).max()
+        rows, numbers = welded(np.concatenate([corners - far * centre, self.mesh.normals, self.uv], -1).reshape(-1, 8))
         material = trimesh.visual.material.PBRMaterial(
             baseColorTexture=Image.fromarray(self.base_color),
             metallicRoughnessTexture=Image.fromarray(self.metallic_roughness),
@@ -49,10 +52,15 @@ class Asset(Product):
         faces = numbers.reshape(-1, 3)
         mesh = trimesh.Trimesh(rows[:, :3], faces, vertex_normals=rows[:, 3:6], visual=visual, process=False)
 
-        def note_settings(tree: dict[str, Any]) -> None:
+        def finish(tree: dict[str, Any]) -> None:
             tree["asset"] |= {"generator": "vcore", "extras": json.loads(comment)}
+            tree["samplers"] = [{"wrapS": CLAMP, "wrapT": CLAMP}]  # By default each edge blends with the opposite one.
+            for texture in tree["textures"]:
+                texture["sampler"] = 0
+            if far:
+                next(node for node in tree["nodes"] if "mesh" in node)["translation"] = centre.tolist()
 
-        file.write_bytes(trimesh.exchange.gltf.export_glb(mesh, include_normals=True, tree_postprocessor=note_settings))
+        file.write_bytes(trimesh.exchange.gltf.export_glb(mesh, include_normals=True, tree_postprocessor=finish))
 
     def write_folder(self, folder: Path, comment: str) -> None:
         self.write(folder / _MESH, comment)

@@ -12,7 +12,7 @@ from vcore.errors import Problem
 from vcore.runtime import Runtime
 from vcore_matdiff.geometry.correspondences import token_matches
 from vcore_matdiff.geometry.views import Views
-from vcore_matdiff.spec import MAX_SIDE, MAX_VIEWS, Spec
+from vcore_matdiff.spec import MAX_VIEWS, Spec
 
 
 def size_problems(spec: Spec, views: int, height: int, width: int) -> Iterator[Problem]:
@@ -20,8 +20,8 @@ def size_problems(spec: Spec, views: int, height: int, width: int) -> Iterator[P
         yield Problem("num_frames", f"at most {MAX_VIEWS} views", str(views))
     if width != height:
         yield Problem("width", f"the height, {height}, since views are square", str(width))
-    if height > (most := min(spec.dit.pos_embed_max_size * spec.token_side, MAX_SIDE)):
-        yield Problem("height", f"at most {most}", str(height))
+    if height > spec.max_side:
+        yield Problem("height", f"at most {spec.max_side}", str(height))
 
 
 def normalise(latents: Tensor, spec: Spec) -> Tensor:

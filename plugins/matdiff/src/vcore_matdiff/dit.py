@@ -56,12 +56,11 @@ class _JointAttention(_Attention):
         self.correspondence = CorrespondenceAttention(config.width, rank) if rank else None
 
     def forward(self, hidden_states: Tensor, encoder_hidden_states: Tensor, attention: Attention, keys: Tensor) -> Any:  # type: ignore[override]
-        both = zip(
-            self._qkv(hidden_states), self._qkv(encoder_hidden_states, "add_{}_proj", "norm_added_{}"), strict=True
-        )
+        image = self._qkv(attention.enter(hidden_states))  # `keys` and diffusers' layers keep the raster order.
+        both = zip(image, self._qkv(encoder_hidden_states, "add_{}_proj", "norm_added_{}"), strict=True)
         read = self.attend(*(torch.cat(pair, 1) for pair in both), None, attention).flatten(2)
         x, text = read.tensor_split([hidden_states.shape[1]], 1)
-        x = self._layer("to_out.0", x)
+        x = self._layer("to_out.0", attention.leave(x))
         if self.correspondence:
             x = x + self.correspondence(hidden_states, keys)
         return x, self._layer("to_add_out", text) if self._updates_text else None

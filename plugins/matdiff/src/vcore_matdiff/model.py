@@ -23,9 +23,7 @@ from vcore_matdiff.stages import GEOMETRY, Bake, DecodeViews, MatDiffDenoiser, R
 from vcore_matdiff.training import MatDiffTrainable
 
 # The steps and the guidance are those at which MatLat's training script validates.
-_PRESET = Preset(
-    "matdiff", {"num_frames": 6, "height": 512, "width": 512, "fps": 2, "num_inference_steps": 20, "guidance_scale": 4}
-)
+_SETTINGS = {"num_frames": 6, "fps": 2, "num_inference_steps": 20, "guidance_scale": 4}
 
 
 class MatDiff(Model):
@@ -48,7 +46,8 @@ class MatDiff(Model):
         return SizeRule(self.spec.token_side, 1)
 
     def presets(self) -> Sequence[Preset]:
-        return [_PRESET]
+        side = min(512, self.spec.max_side)
+        return [Preset("matdiff", {**_SETTINGS, "height": side, "width": side})]
 
     def checkpoint_settings(self) -> Mapping[str, Any]:
         return {"flow_shift": scheduler_shift(self.checkpoint)}

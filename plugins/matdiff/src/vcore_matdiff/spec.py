@@ -110,6 +110,10 @@ class Spec:
         return self.vae.stride * self.dit.patch_size
 
     @property
+    def max_side(self) -> int:
+        return min(self.dit.pos_embed_max_size * self.token_side, MAX_SIDE)
+
+    @property
     def text_tokens(self) -> int:
         return self.clip_tokens + self.dit.matdiff.max_sequence_length
 

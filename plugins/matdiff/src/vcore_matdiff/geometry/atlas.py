@@ -13,6 +13,8 @@ log = logging.getLogger("vcore")
 _UP = np.array([0, 0, 1])
 # Artists' atlases often have a few slivers that overlap or have collapsed.
 _NEGLIGIBLE = 0.002
+# A mesh that was cut out of a scene may have only a corner of the scene's atlas.
+_LEAST_SHARE = 0.05
 # xatlas takes time by nearly the square of a mesh's triangles, so it gets pieces of at most this many.
 _PIECE = 4096
 
@@ -32,7 +34,9 @@ def _fault(uv: Array, corners: Array) -> str | None:
         return "give some triangles no area"
     top, bottom = (rasterise(uv, 509, from_above) for from_above in (True, False))
     inside = (top.face >= 0) & (top.weights.min(1) > 1e-3)  # Neighbours share their edges.
-    return "overlap" if (top.face != bottom.face)[inside].sum() >= _NEGLIGIBLE * inside.sum() else None
+    if (top.face != bottom.face)[inside].sum() > _NEGLIGIBLE * inside.sum():
+        return "overlap"
+    return f"cover under {_LEAST_SHARE:.0%} of the texture" if (top.face >= 0).mean() < _LEAST_SHARE else None
 
 
 def welded(rows: Array) -> tuple[Array, Array]:

@@ -8,9 +8,26 @@ from vcore.errors import VcoreError
 from vcore_matdiff.geometry.atlas import rasterise
 from vcore_matdiff.geometry.materials import bilinear_taps
 from vcore_matdiff.geometry.mesh import Array, unit
+from vcore_matdiff.geometry.rays import Hits
 from vcore_matdiff.geometry.views import Views
 
 _GUTTER, _CUBES = 4, (128, 64, 32)
+
+
+def _texels(uv: Array, size: int) -> Hits:
+    """What each texel shows. Triangles that slip between the centres also get the free texels along their length."""
+    hits, sides = rasterise(uv, size), size * np.linalg.norm(uv[:, [1, 2, 0]] - uv[:, [2, 0, 1]], axis=-1)
+    lengths = np.ceil(sides.max(1)).astype(np.int64)
+    thin = np.flatnonzero(np.bincount(hits.face[hits.face >= 0], minlength=len(uv)) < lengths)
+    counts = lengths[thin]
+    faces = thin.repeat(counts)
+    along = ((np.arange(len(faces)) - (counts.cumsum() - counts).repeat(counts) + 0.5) / lengths[faces])[:, None]
+    # From the middle of the shortest side to the opposite corner.
+    weights = np.where(np.arange(3) == sides.argmin(1)[faces, None], along, (1 - along) / 2)
+    texels = (size * np.einsum("nc,ncw->nw", weights, uv[faces])).astype(np.int64).clip(0, size - 1) @ [1, size]
+    free = hits.face[texels] < 0
+    hits.face[texels[free]], hits.weights[texels[free]] = faces[free], weights[free]
+    return hits
 
 
 def _projected(views: Views, maps: Array, points: Array, normals: Array) -> tuple[Array, Array]:
@@ -60,7 +77,7 @@ def _spread(texture: Array, filled: Array) -> Array:
 
 def bake(views: Views, maps: Array, uv: Array, size: int) -> tuple[Array, Array]:
     """From [views, height, width, channels] to a texture of [size, size, channels], and the texels that a view saw."""
-    hits = rasterise(uv, size)
+    hits = _texels(uv, size)
     used = hits.face >= 0
     points = hits.blend(views.corners)[used]
     values, seen = _projected(views, maps, points, unit(hits.blend(views.mesh.normals)[used]))

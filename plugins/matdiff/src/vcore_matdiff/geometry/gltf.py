@@ -25,7 +25,7 @@ from vcore.files import LFS_ADVICE, LFS_POINTER
 SUFFIXES = (".glb", ".gltf")
 MAX_BYTES, MAX_ELEMENTS, MAX_IMAGE_PIXELS = 1 << 30, 6_000_000, 8192**2
 _NUMBERS = {5120: "i1", 5121: "u1", 5122: "<i2", 5123: "<u2", 5125: "<u4", 5126: "<f4"}
-_WIDTHS = {"SCALAR": 1, "VEC2": 2, "VEC3": 3, "VEC4": 4}
+_WIDTHS = {"SCALAR": 1, "VEC2": 2, "VEC3": 3, "VEC4": 4, "MAT4": 16}
 _UNDERSTOOD = re.compile(r"KHR_(mesh_quantization|texture_transform|lights_punctual|materials_.*)|EXT_texture_webp")
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, struct.error)
 

@@ -17,7 +17,7 @@ from vcore_matdiff.geometry.mesh import Array, Primitive, face_normals
 from vcore_matdiff.geometry.views import Views
 
 BACKGROUND = 0.5
-_CLAMP, _MIRROR = 33071, 33648
+CLAMP, _MIRROR, _NEAREST = 33071, 33648, 9728
 
 
 def to_frames(material: Array) -> Array:
@@ -51,7 +51,7 @@ def _srgb(linear: Array) -> Array:
 def _wrapped(index: Array, size: int, mode: int | None) -> Array:
     if mode == _MIRROR:
         return np.minimum(index % (2 * size), ~index % (2 * size))
-    return index.clip(0, size - 1) if mode == _CLAMP else index % size
+    return index.clip(0, size - 1) if mode == CLAMP else index % size
 
 
 def _coordinates(primitive: Primitive, reference: dict[str, Any]) -> Array:
@@ -78,8 +78,10 @@ class _Shader:
             image = image.resize(
                 (max(int(image.width / finer), 1), max(int(image.height / finer), 1)), Image.Resampling.BOX
             )
-        values, total = np.asarray(image), np.zeros((1, 3))
-        for x, y, weight in bilinear_taps(blend(uv) * image.size):
+        values, total, xy = np.asarray(image), np.zeros((1, 3)), blend(uv) * image.size
+        if sampler.get("magFilter") == _NEAREST and finer < 1:  # Palettes and pixel art.
+            xy = np.floor(xy) + 0.5
+        for x, y, weight in bilinear_taps(xy):
             x, y = _wrapped(x, image.width, sampler.get("wrapS")), _wrapped(y, image.height, sampler.get("wrapT"))
             total = total + weight[:, None] * values[y, x]
         return total / 255

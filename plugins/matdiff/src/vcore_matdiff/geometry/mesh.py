@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from vcore.errors import VcoreError
 from vcore.files import user_path
 from vcore_matdiff.geometry.gltf import Document
+from vcore_matdiff.geometry.scene import Placed, placed_primitives
 
 Array = NDArray[Any]
 MAX_TRIANGLES, MAX_PRIMITIVES = 1_000_000, 20_000
@@ -57,39 +57,10 @@ def face_normals(corners: Array) -> Array:
     return np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0])
 
 
-def _matrix(node: dict[str, Any]) -> Array:
-    from trimesh.transformations import quaternion_matrix
-
-    if "matrix" in node:
-        return np.array(node["matrix"], float).reshape(4, 4).T
-    x, y, z, w = node.get("rotation", (0, 0, 0, 1))
-    matrix = quaternion_matrix([w, x, y, z]) @ np.diag([*node.get("scale", (1, 1, 1)), 1])
-    matrix[:3, 3] = node.get("translation", (0, 0, 0))
-    return matrix
-
-
-def _placed(document: Document) -> Iterator[tuple[dict[str, Any], Array]]:
-    """The scene's primitives, each with its transform."""
-    if not document.tree.get("scenes"):
-        yield from ((own, np.eye(4)) for mesh in document.tree.get("meshes", ()) for own in mesh["primitives"])
-        return
-    roots = document.item("scenes", document.tree.get("scene", 0)).get("nodes", ())
-    waiting, seen = [(index, np.eye(4)) for index in reversed(roots)], set()
-    while waiting:
-        index, parent = waiting.pop()
-        if index in seen:
-            raise ValueError(f"its node {index} is in the scene twice, or inside itself")
-        seen.add(index)
-        matrix = parent @ _matrix(node := document.item("nodes", index))
-        waiting += [(child, matrix) for child in reversed(node.get("children", ()))]
-        if "mesh" in node:
-            # A skin takes the place of its node's transform.
-            placed = np.eye(4) if "skin" in node else matrix
-            yield from ((own, placed) for own in document.item("meshes", node["mesh"])["primitives"])
-
-
 def _faces(indices: Array, mode: int) -> Array:
     if mode == _TRIANGLES:
+        if len(indices) % 3:
+            raise ValueError(f"a list of triangles has {len(indices):,} corners, which is no multiple of 3")
         return indices.reshape(-1, 3)
     first = np.arange(len(indices) - 2)
     odd = first % 2
@@ -98,23 +69,27 @@ def _faces(indices: Array, mode: int) -> Array:
     ]
 
 
-def _primitive(document: Document, own: dict[str, Any], matrix: Array) -> Primitive:
+def _primitive(placed: Placed) -> Primitive:
     """Without the triangles that have no area."""
-    names, linear = own["attributes"], matrix[:3, :3]
-    positions = document.array(names["POSITION"])
+    document, own, transforms = placed.document, placed.primitive, placed.transforms()
+    names, linear = own["attributes"], transforms[:, :3, :3]
+    positions = np.einsum("...ab,...b->...a", linear, placed.morphed("POSITION")) + transforms[:, :3, 3]
     indices = document.array(own["indices"])[:, 0] if "indices" in own else np.arange(len(positions))
     if len(indices) and not 0 <= indices.min() <= indices.max() < len(positions):
         raise ValueError(f"a triangle refers to a vertex that is not among its {len(positions):,}")
     faces = _faces(indices, own.get("mode", _TRIANGLES))
-    faces = faces[:, ::-1] if np.linalg.det(linear) < 0 else faces  # A mirror turns triangles inside out.
-    corners = positions[faces] @ linear.T + matrix[:3, 3]
+    signs = np.sign(np.linalg.det(linear))
+    faces = faces[:, ::-1] if signs.sum() < 0 else faces  # A mirror turns triangles inside out.
+    corners = positions[faces]
     if not np.isfinite(corners.astype(np.float32)).all():
         raise ValueError("some of its positions are not finite")
     kept = face_normals(corners).any(1)
     faces, corners = faces[kept], corners[kept]
     normals = np.repeat(unit(face_normals(corners))[:, None], 3, 1)
     if "NORMAL" in names and len(faces):
-        given = unit(document.array(names["NORMAL"])[faces] @ np.linalg.pinv(linear))
+        # The inverse's transpose but for its scale, which a flattened mesh has too.
+        cofactors = np.cross(linear[:, [1, 2, 0]], linear[:, [2, 0, 1]]) * np.where(signs < 0, -1, 1)[:, None, None]
+        given = unit(np.einsum("...ab,...b->...a", cofactors, placed.morphed("NORMAL")))[faces]
         normals = np.where(np.linalg.norm(given, axis=-1, keepdims=True) > 0.5, given, normals)
     widths = {"TEXCOORD_0": 2, "TEXCOORD_1": 2, "TEXCOORD_2": 2, "TEXCOORD_3": 2, "COLOR_0": 3}
     attributes = {
@@ -132,14 +107,15 @@ def read_mesh(source: Any) -> Mesh:
         raise VcoreError(f"a mesh is the path of a .glb or .gltf file, not {type(source).__name__}")
     document, primitives, triangles = Document(user_path(source)), list[Primitive](), 0
     with document.reading(), np.errstate(all="ignore"):
-        surfaces = ((own, x) for own, x in _placed(document) if own.get("mode", _TRIANGLES) >= _TRIANGLES)
-        for own, matrix in surfaces:
+        for placed in placed_primitives(document):
+            if (own := placed.primitive).get("mode", _TRIANGLES) < _TRIANGLES or "POSITION" not in own["attributes"]:
+                continue
             count = document.item("accessors", own.get("indices", own["attributes"]["POSITION"]))["count"]
             triangles += count // 3 if own.get("mode", _TRIANGLES) == _TRIANGLES else count - 2
             if triangles > MAX_TRIANGLES or len(primitives) == MAX_PRIMITIVES:
                 limits = f"{MAX_TRIANGLES:,} triangles or {MAX_PRIMITIVES:,} primitives"
                 raise VcoreError(f"{source} has more than {limits}, the limit. Decimate it first")
-            primitives.append(_primitive(document, own, matrix))
+            primitives.append(_primitive(placed))
     if not (primitives := [own for own in primitives if len(own.corners)]):
         raise VcoreError(f"{source} has no surface: its scene holds no triangles with an area")
     corners, normals = (np.concatenate([getattr(own, name) for own in primitives]) for name in ("corners", "normals"))
