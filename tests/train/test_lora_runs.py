@@ -36,7 +36,7 @@ def test_a_folder_of_clips_becomes_loras_samples_and_a_report(tiny, tmp_path, cl
     command += "checkpoints.every=2", "held_out.rows=1", "validation.captions=1", "lora.rank=2", "optimizer.lr=0.05"
     assert json.loads(cli(*command, "--dry-run")[1])["inputs_to_prepare"] == {str(clips): 3} and not out.exists()
     assert cli(*command, "epochs=1")[:2] == (0, f"{out / 'export'}\n")
-    assert "holds an earlier run" in cli(*command)[2]
+    assert "holds an earlier run. Pass resume=latest" in cli(*command)[2]
     assert cli(*command, "epochs=2", "resume=latest")[0] == 0
 
     data = open_set(tiny(), out / "data")
@@ -55,10 +55,21 @@ def test_a_folder_of_clips_becomes_loras_samples_and_a_report(tiny, tmp_path, cl
     assert torch.equal(start, base) and error(end, base) > 1e-3
 
 
+@pytest.mark.parametrize(("inner", "more"), [(".", []), ("out", ["resume=latest"]), ("runs/a", ["--dry-run"])])
+def test_an_output_among_the_clips_is_refused(tmp_path, cli, inner, more):
+    (clips := tmp_path / "clips").mkdir()
+    (clip := clips / "a.mp4").touch()
+    code, _, err = cli("train", "--data", clips, "-m", "demo", "-o", clips / inner, "--lora", *more)
+    assert code == 1 and "outside the clips' folder" in err and list(clips.iterdir()) == [clip]
+
+
 def test_a_model_that_needs_a_picture_samples_from_the_clips(tiny, tmp_path, cli):
     clips, out = write_folder(tmp_path / "clips", 1), tmp_path / "out"
+    (out / "data").mkdir(parents=True)
+    (own := out / "data/samples.json").write_text("the user's")
     command = "train", "--data", clips, "-m", tiny("i2v-experts"), "-o", out, "--lora", "steps=1", *SIZE
     assert cli(*command)[0] == 0 and (out / "validation/step-000000/000.mp4").is_file()
+    assert own.read_text() == "the user's"
     assert {x.name for x in (out / "loras").glob("*1*")} == {"step-000001.safetensors", "step-000001_2.safetensors"}
 
 

@@ -63,6 +63,23 @@ def _names_under(folder: Path) -> Iterator[str]:
         yield from (name for _, _, names in os.walk(top) for name in names)
 
 
+def _raw_sources(config: Config) -> list[Path]:
+    raw = list(dict.fromkeys(filter(_is_raw, config.all_data)))
+    for source in raw:
+        if config.output.resolve().is_relative_to(source.resolve()):
+            raise VcoreError(
+                f"the output {config.output} is within {source}, where a later run would take its files for data. "
+                "Choose an output outside the clips' folder"
+            )
+    return raw
+
+
+def _check_output(config: Config) -> None:
+    """Before any clip is encoded."""
+    (output := Output(config)).recover()
+    output.check([], [])
+
+
 def _sizes(pipe: Pipeline, given: Mapping[str, int]) -> Iterator[dict[str, int]]:
     """The largest first: clips get shorter, then smaller, and then shorter again."""
     usual, rule = pipe.defaults(**given), pipe.model.size_rule
@@ -107,8 +124,9 @@ def _has_int8() -> bool:
 
 def fitted(config: Config, ranks: int) -> Config:
     """With what the command line leaves open."""
+    raw = _raw_sources(config)
     if not config.resume:
-        Output(config).check([], [])  # Before any clip is encoded.
+        _check_output(config)
     given, picks = config.model_fields_set, dict[str, Any]()
     lead = next(role for role in _roles(config) if role.exported)
     usual = lead.pipe.defaults()
@@ -121,7 +139,7 @@ def fitted(config: Config, ranks: int) -> Config:
         settings = {"num_inference_steps": min(usual.num_inference_steps, _SAMPLE_STEPS), **videos.settings}
         picks["validation"] = {**videos.model_dump(), "settings": settings}
     config = config.changed(**picks)
-    if any(map(_is_raw, config.all_data)) and not lead.model.asset_suffixes:
+    if raw and not lead.model.asset_suffixes:
         config = _fitting(config, lead, ranks)
         low_bits = f", on a base in {config.quantize_base}" if config.quantize_base else ""
         say(f"training on clips of up to {config.num_frames} x {config.height} x {config.width}{low_bits}")
@@ -130,7 +148,7 @@ def fitted(config: Config, ranks: int) -> Config:
 
 def unprepared(config: Config) -> str | None:
     """What a dry run can tell, if some of the data has yet to be prepared."""
-    if not (raw := [path for path in config.all_data if _is_raw(path)]):
+    if not (raw := _raw_sources(config)):
         return None
     counts = {str(path): sum(not x.problem for x in list_inputs(path, config.trigger or "")) for path in raw}
     return json.dumps({"config": config.model_dump(mode="json"), "inputs_to_prepare": counts}, indent=2)
@@ -167,16 +185,16 @@ def _with_pictures(config: Config, raw: Sequence[Path]) -> Any:
     if not rows or config.validation.file:
         log.warning("this model needs a picture for each sample, so only those of a validation.file are made")
         return config.validation.file and {**config.validation.model_dump(), "captions": 0}
-    with atomic_write(file := config.output / "data/samples.json", overwrite=True) as partial:
+    with atomic_write(file := config.output / f"data/samples-{_digest(rows)}.json", overwrite=True) as partial:
         partial.write_text(json.dumps({"data": rows}, indent=2))
     return {**config.validation.model_dump(), "captions": 0, "file": file}
 
 
 def prepared(config: Config, world: Group) -> Config:
     """Any clips are encoded into the output's folder, at the config's size."""
-    raw, changes = list(dict.fromkeys(filter(_is_raw, config.all_data))), dict[str, Any]()
+    raw, changes = _raw_sources(config), dict[str, Any]()
     if raw and not config.resume:
-        world.by_first(lambda: Output(config).check([], []))
+        world.by_first(lambda: _check_output(config))
     if sets := {path: _prepare(config, path, world) for path in raw}:
         changes["data"] = [sets.get(path, path) for path in config.data]
         changes |= dict.fromkeys(_SIZE) if make_method(config.method, config.method_options).needs_clips else {}
