@@ -24,9 +24,12 @@ COSINE = {"schedule": "cosine", "final_lr_ratio": 0.05, "warmup_steps": 20}
 RATES = {"optimizer": {"lr": 5e-5, **COSINE}, "roles": {"critic": {"optimizer": {"lr": 2e-4}}}}
 # Those of recipes/wan-a14b-dmd2.yaml.
 FOUR_STEPS = [1000, 937.5, 833.333, 625]
+# Shorter than the clips, so that training meets a cache from which frames have been dropped.
+SHORT_WINDOW = {"attention_options": {"frames_per_block": 2, "window": 4}}
 SELF_FORCING: dict[str, dict[str, Any]] = {
     "Self-Forcing at guidance 2": {"method_options": {"guidance_scale": 2}},
     "Self-Forcing at guidance 1.3": {"method_options": {"guidance_scale": 1.3}},
+    "Self-Forcing at guidance 1.3 in a window of 4": {"method_options": {"guidance_scale": 1.3}, **SHORT_WINDOW},
 }
 
 
@@ -34,6 +37,10 @@ def made(path: Path, make: Callable[[Path], object]) -> Path:
     if not path.exists():
         make(path)
     return path
+
+
+def file_name(title: str) -> str:
+    return title.lower().replace(" ", "-").replace(".", "_")
 
 
 def train(output: Path, **config: Any) -> Path:
@@ -64,6 +71,12 @@ def apart(first: Tensor, second: Tensor) -> float:
 def variety(samples: Tensor) -> float:
     """The deviation among the samples of one prompt."""
     return float(samples.var(1).mean().sqrt())
+
+
+def offset(first: Tensor, second: Tensor) -> float:
+    """The RMS difference between each prompt's two means, less what chance adds."""
+    squared = (first.mean(1) - second.mean(1)).square().mean() - (variety(first) ** 2 + variety(second) ** 2) / SEEDS
+    return float(squared.clamp_min(0).sqrt())
 
 
 def from_scratch(folder: Path, name: str, save: Callable[[Path], Path], **config: Any) -> dict[str, Path]:
@@ -123,7 +136,10 @@ def nvfp4(folder: Path) -> Iterator[Row]:
     exact = sampled(folder / "wan-paired", base["model"])["video"]
     both = [sampled(folder / name, x, load=load)["video"] for name, x in (("aware", aware), ("plain", base["model"]))]
     errors = (float((samples - exact).square().mean().sqrt()) for samples in both)
-    yield Row("NVFP4-aware: RMS error of a sample, beside that of plain NVFP4", "", *errors, target=2)
+    yield Row("NVFP4-aware: RMS error of a sample, beside that of plain NVFP4", "", *errors)
+    teacher = sampled(folder / "wan", base["model"], 10_000)["video"]
+    added = (apart(samples, teacher) - apart(exact, teacher) for samples in both)
+    yield Row("NVFP4-aware: distance added, beside that of plain NVFP4", "", *added, target=2)
 
 
 def drift(folder: Path) -> Iterator[Row]:
@@ -136,16 +152,17 @@ def drift(folder: Path) -> Iterator[Row]:
     start = train(
         folder / "ode-init", extends=RECIPES / "demo-ode-init.yaml", **base | {"steps": 500, "batch_size": 16}
     )
-    students = {"ODE-init": start}
+    students = {"ODE-init": (start, {}), "ODE-init in a window of 4": (start, SHORT_WINDOW)}
     base |= {"extends": RECIPES / "demo-self-forcing.yaml", "roles": {"student": {"model": start}}, "batch_size": 8}
     for title, changes in SELF_FORCING.items():
-        students[title] = train(folder / title.lower().replace(" ", "-").replace(".", "_"), **base | changes)
+        students[title] = train(folder / file_name(title), **base | changes), {}
     teacher = sampled(folder / "wan", model, 10_000)["video"]
     frames = teacher.shape[3]
-    for title, student in students.items():
-        long = sampled(student.parent, student, num_frames=4 * LENGTHS * frames - 3)["video"]
+    for title, (student, load) in students.items():
+        long = sampled(folder / file_name(title), student, load=load, num_frames=4 * LENGTHS * frames - 3)["video"]
         for where, stretch in (("first", long[:, :, :, :frames]), ("last", long[:, :, :, -frames:])):
             yield Row(f"{title}: distance of the {where} stretch", "", apart(stretch, teacher))
+            yield Row(f"{title}: its mean's offset from the teacher's", "", offset(stretch, teacher))
             yield Row(f"{title}: its variety, over the teacher's", "", variety(stretch) / variety(teacher))
 
 
