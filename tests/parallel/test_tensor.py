@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,11 +22,13 @@ from tests.parallel.ranks import on_ranks
 from tests.quant.files import demo_weights, save_comfy, save_gguf
 from tests.tasks.media import frames
 from vcore import weights
+from vcore.checkpoint import read_weights
 from vcore.namemap import NameMap, Rule
 from vcore.parallel.cuts import cut_of
 from vcore.parallel.groups import Group
 from vcore.parallel.tensor import Colwise, Features, Rowwise, TensorParallel
 from vcore.tensorfile import read_header
+from vcore_attn_sta.strategy import Strategy
 
 TWO, FOUR, TOKENS = {"tp_size": 2}, {"tp_size": 4}, {"sp_size": 2}
 SMALL = {"height": 32, "width": 48, "num_frames": 5, "num_inference_steps": 2, "seed": 0, "guidance_scale": 1}
@@ -70,6 +73,10 @@ def cases(tiny, hunyuan, stepvideo, minimax, ltx2, game, tmp_path_factory):
     play |= {"actions": np.random.default_rng(0).random((17, 6))}
     first_block = {"cache": "first-block", "cache_options": {"threshold": 9}}
     nag = {"guidance": "nag", "negative_prompt": "a cube in the dark"}
+    windows = [(1, 1, 1), (1, 1, 3), (1, 3, 1), (3, 1, 1)]
+    by_head = [[(*windows[layer:], *windows[:layer]) for layer in range(4)]]
+    Strategy(by_head, (2, 2, 3), (1, 1, 1)).write(folder / "sta.json", False)
+    sta = demo | {"attention": "sta", "attention_options": {"strategy": folder / "sta.json"}}
     families = {
         "wan": ({"model": tiny("i2v")}, SMALL | {"image": picture(), "last_image": picture()}),
         "hunyuan": ({"model": hunyuan}, STILL),
@@ -96,6 +103,7 @@ def cases(tiny, hunyuan, stepvideo, minimax, ltx2, game, tmp_path_factory):
     two["causal"][1].update(height=16, width=32, seed=0)
     four = {name: (*case, TWO) for name, case in families.items()} | {
         "stranger": (wan, STILL, TWO),
+        "sta": (sta, SMALL | {"num_inference_steps": 1}, TWO),
         "guided, with a cache": (wan | first_block, SMALL | {"guidance_scale": 3, "num_inference_steps": 3}, TWO),
         "shards": (wan, STILL, TWO | {"placement": "sharded"}),
         "gguf": (demo | gguf, STILL, FOUR),
@@ -172,6 +180,24 @@ def test_a_file_that_shrinks_under_a_slice_is_named(tmp_path):
     with pytest.raises(vcore.VcoreError, match=r"a\.safetensors: it has shrunk"):
         pieces = weights.check_tensors(layer, NameMap(), stored, "")
         weights.load_weights(layer, pieces, stored, torch.device("cpu"), lambda _: torch.float32)
+
+
+@pytest.mark.parametrize("kind", ["fp8", "convrot64", "nvfp4", "modelopt", "Q4_K"])
+def test_a_quantised_file_gives_some_columns_without_reading_its_rows(tmp_path, monkeypatch, kind):
+    weight, file = {"a.weight": torch.randn(128, 512, generator=torch.Generator().manual_seed(0))}, tmp_path / "a"
+    save, marks = (save_gguf, ()) if kind == "Q4_K" else (save_comfy, [None if kind == "modelopt" else "tensors"])
+    if kind == "modelopt":
+        (tmp_path / "config.json").write_text('{"quantization_config": {"quant_algo": "NVFP4"}}')
+    expected = save(file, weight, [kind], *marks)["a.weight"]
+    packing, size = read_weights([file])["a.weight"].packing, file.stat().st_size
+    monkeypatch.setattr(weights, "_read_into", read := mock.Mock(wraps=weights._read_into))
+    cuts = [range(256, 512)], [range(8, 40), range(300, 330)]
+    found = [packing.read_columns(3, 100, runs) for runs in cuts]
+    assert sum(len(call.args[0]) for call in read.call_args_list) < size / 4
+    with file.open("r+b") as same:
+        same.write(bytes(size))
+    for runs, packed in zip(cuts, found, strict=True):
+        assert error(packed.values(), expected[3:103, [at for run in runs for at in run]]) < 1e-5
 
 
 def test_splits_that_cannot_run_are_refused_before_loading(cli, tiny):

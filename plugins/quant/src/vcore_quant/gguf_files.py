@@ -14,7 +14,7 @@ from vcore.errors import VcoreError
 from vcore.tensorfile import NUMBERS, Packing, StoredTensor
 from vcore_quant.ggml import DECODERS, Blocks
 from vcore_quant.packed import Packed
-from vcore_quant.stored import PackedRows, read_rows
+from vcore_quant.stored import PackedRows, RowReader, read_rows
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class _BlockRows(PackedRows):
     def row_bytes(self) -> int:
         return self.per_row * self.data.shape[1]
 
-    def read(self, first: int, count: int) -> Packed:
-        return Blocks(self.kind, read_rows(self.data, first * self.per_row, count * self.per_row), count, self.columns)
+    def read(self, first: int, count: int, reader: RowReader = read_rows) -> Packed:
+        return Blocks(self.kind, reader(self.data, first * self.per_row, count * self.per_row), count, self.columns)
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,10 @@ from vcore.files import check_version, read_json
 from vcore.tensorfile import FLOATS, StoredTensor, read_headers, read_metadata
 from vcore.weights import read_tensor
 from vcore_quant import fp4
+from vcore_quant.columns import columns_of
 from vcore_quant.packed import Packed
 from vcore_quant.scaled import E4M3, Scaled
-from vcore_quant.stored import PackedRows, read_rows
+from vcore_quant.stored import PackedRows, RowReader, map_rows, read_rows
 
 VERSION_KEY, VERSION = "vcore_quantize_version", "1"
 _FP8 = {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
@@ -42,10 +43,10 @@ class _ScaledRows(PackedRows):
     def row_bytes(self) -> int:
         return math.prod(self.codes.shape[1:]) + 4
 
-    def read(self, first: int, count: int) -> Packed:
+    def read(self, first: int, count: int, reader: RowReader = read_rows) -> Packed:
         scale = _finite(read_tensor(self.scale), self.scale).view(-1, 1) if self.scale else torch.ones(1, 1)
         scale = scale.expand(count, 1) if len(scale) == 1 else scale[first : first + count]
-        return Scaled(read_rows(self.codes, first, count), scale.clone(), self.group)
+        return Scaled(reader(self.codes, first, count), scale.clone(), self.group)
 
 
 @dataclass(frozen=True)
@@ -61,14 +62,26 @@ class _FP4Rows(PackedRows):
     def row_bytes(self) -> int:
         return self.codes.shape[1] * 9 // 8
 
-    def read(self, first: int, count: int) -> Packed:
-        codes = read_rows(self.codes, first, count)
+    def read(self, first: int, count: int, reader: RowReader = read_rows) -> Packed:
+        return self._high_first(self._as_stored(first, count, reader))
+
+    def read_columns(self, first: int, count: int, runs: Sequence[range]) -> Packed:
+        return self._high_first(columns_of(self._as_stored(first, count, map_rows), runs))
+
+    def _high_first(self, weight: Packed) -> Packed:
+        for part in weight.modules():
+            if isinstance(part, fp4.FP4) and not self.comfyui:
+                part.codes.copy_(part.codes << 4 | part.codes >> 4)
+        return weight
+
+    def _as_stored(self, first: int, count: int, reader: RowReader) -> Packed:
+        codes = reader(self.codes, first, count)
         if self.comfyui:
             above, blocks = first % 128, 2 * codes.shape[1] // fp4.BLOCK
             bands = read_rows(self.scales, first - above, fp4.tiled_shape(above + count, blocks)[0])
             scales = fp4.untile(bands)[above : above + count, :blocks].contiguous()
         else:
-            codes, scales = codes << 4 | codes >> 4, read_rows(self.scales, first, count).view(E4M3)
+            scales = reader(self.scales, first, count).view(E4M3)
         return fp4.FP4(codes, scales, _finite(read_tensor(self.scale), self.scale).view(()))
 
 

@@ -2,12 +2,15 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
+from vcore.errors import VcoreError
 from vcore.namemap import Piece
 from vcore.parallel.cuts import cut_of
 from vcore.parts import DiT, Weights
@@ -27,6 +30,20 @@ def read_rows(tensor: StoredTensor, first: int, count: int) -> Tensor:
     return read_tensor(replace(tensor, shape=(count, width), offset=offset))
 
 
+def map_rows(tensor: StoredTensor, first: int, count: int) -> Tensor:
+    """The same, but only what is used of it comes from the file. Copy that, since the file may change."""
+    name, itemsize = NUMBERS[tensor.dtype]
+    row = math.prod(tensor.shape[1:]) * itemsize
+    try:
+        data = np.memmap(tensor.path, np.uint8, "c", tensor.offset + first * row, (count, row))
+    except (OSError, ValueError) as error:
+        raise VcoreError(f"cannot read {tensor.path}: {getattr(error, 'strerror', 'it has shrunk')}") from None
+    return torch.from_numpy(data).view(getattr(torch, name))
+
+
+RowReader = Callable[[StoredTensor, int, int], Tensor]
+
+
 class PackedRows(Packing):
     """A stored tensor whose rows can be read apart."""
 
@@ -36,8 +53,12 @@ class PackedRows(Packing):
         """What a row takes in memory."""
 
     @abstractmethod
-    def read(self, first: int, count: int) -> Packed:
-        """Some rows, on the CPU."""
+    def read(self, first: int, count: int, reader: RowReader = read_rows) -> Packed:
+        """Some rows, on the CPU. Their codes come through `reader`."""
+
+    def read_columns(self, first: int, count: int, runs: Sequence[range]) -> Packed:
+        """Some rows' `runs` of columns, end to end."""
+        return columns_of(self.read(first, count, map_rows), runs)
 
     def unpack(self, first: int, out: Tensor) -> None:
         step = max(CHUNK // 4 // out.shape[1], 1)  # Several threads do this at once.
@@ -100,10 +121,12 @@ class KeepPacked(Transform):
 
     def _read(self, piece: Piece) -> Packed:
         tensor, rows = self._stored[piece.stored], (piece.stored_row, piece.rows)
-        packing = tensor.packing
-        packed = packing.read(*rows) if isinstance(packing, PackedRows) else Plain(read_rows(tensor, *rows))
-        if (cut := self._cuts[piece.ours]) and cut.dim:
-            packed = columns_of(packed, cut.own)
+        packing, cut = tensor.packing, self._cuts[piece.ours]
+        runs = cut.own if cut and cut.dim else ()
+        if isinstance(packing, PackedRows):
+            packed = packing.read_columns(*rows, runs) if runs else packing.read(*rows)
+        else:
+            packed = columns_of(Plain(map_rows(tensor, *rows)), runs) if runs else Plain(read_rows(tensor, *rows))
         return packed.to(self._runtime.device)
 
     def apply(self, block: nn.Module, name: str) -> None:
