@@ -39,12 +39,12 @@ def measure(bench: Bench) -> Iterator[Row]:
         yield Row("A tiny request that switches both experts' LoRAs", "s", statistics.median(switches), limit=1)
         yield Row("The same with files that have never been read or hashed", "s", new)
 
-        seconds(None, SIZE)
+        seconds(first, SIZE)
         times: dict[bool, list[float]] = {True: [], False: []}
-        for adapted in (True, False, False, True):
+        for adapted in (True, False, False, True, True, False):
             seconds(lora := first if adapted else None)
             times[adapted].append(seconds(lora, SIZE) / STEPS["num_inference_steps"])
-        ours, base = (statistics.mean(times[adapted]) for adapted in (True, False))
+        ours, base = (statistics.median(times[adapted]) for adapted in (True, False))
         yield Row("A step at 81 x 480 x 832 with them, beside one without", "s", ours, base, target=1 / 1.05)
         differing = (pipe.denoise("a red ball", **STEPS, **TINY) != plain).sum().item()
         yield Row("Values of the latents that differ once they are removed", "", differing, limit=0)

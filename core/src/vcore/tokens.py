@@ -46,7 +46,7 @@ def read_tokenizer(kind: Any, folder: str, files: str) -> Any:
 
 
 def token_batch(ids: Sequence[int], encoder: Any, device: torch.device) -> Tensor:
-    """[1, tokens] for an encoder with a `config.vocab_size`. On a GPU, an id past its table would end all use of the card."""
+    """[1, tokens] for a text encoder. On a GPU, an id past its `config.vocab_size` would end all use of the card."""
     if max(ids, default=0) >= (known := encoder.config.vocab_size):
         raise VcoreError(
             f"the tokenizer and the text encoder are of different models: it gave the token {max(ids)}, "
