@@ -105,7 +105,7 @@ class Call:
     expert: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # torch 2.11 hashes a callable as it compiles, before its fields are set.
 class QKNorm:
     """The norms and the rotary embedding that queries and keys have yet to go through."""
 
