@@ -16,7 +16,7 @@ def test_two_ranks_equal_one(tiny, sounding, tmp_path):
     (h3, h3_data), (ltx2, ltx2_data) = sounding("h3"), sounding("ltx2")
     cases = {name: (tiny("t2v-experts"), COMMON | {"method": name} | own) for name, own in METHODS.items()}
     cases |= {
-        "fasth3": (h3, COMMON | fasth3() | {"data": h3_data, "steps": 1}),
+        "fasth3": (h3, COMMON | fasth3() | {"data": h3_data}),
         "fasth3, sharing tokens": (h3, COMMON | fasth3(rollout="simulate") | {"data": h3_data, "batch_size": 1}),
         "ltx2": (ltx2, COMMON | {"data": ltx2_data}),
         "aware": (tiny(), COMMON | AWARE | {"quantization_options": {"compute": "widened"}}),

@@ -1,7 +1,9 @@
 """The GPU's kernels and FSDP's streams under the exchanges, with one card."""
 
+import numpy as np
 import pytest
 
+import vcore
 from tests.helpers import SMALL, error, levels_apart
 from tests.minimax.tiny import SIZE as H3
 from tests.parallel import work
@@ -21,10 +23,14 @@ def test_two_ranks_generate_what_one_does(stepvideo):
         "sta sharded": (gpu | sta | {"placement": "sharded"}, steps),
         "heads of 128": (gpu | {"model": stepvideo}, steps | {"height": 112, "width": 208, "num_frames": 17}),
     }
-    expected = work.generate({name: (options | {"placement": "auto"}, rest) for name, (options, rest) in cases.items()})
+    # Two ranks split the text encoder, which rounds otherwise, so each side is held against float32.
+    alone, exact = (
+        work.generate({name: (options | {"placement": "auto"} | more, rest) for name, (options, rest) in cases.items()})
+        for more in ({}, {"dtype": "float32", "kernels": "torch"})
+    )
     for name, (latents, frames, *_) in on_ranks(2, work.sharing_one_gpu, work.generate, cases, gpu=True)[1].items():
-        assert error(latents, expected[name][0]) < 0.02, name
-        assert frames is None or levels_apart(frames, expected[name][1]) < 16
+        assert error(latents, exact[name][0]) < max(2 * error(alone[name][0], exact[name][0]), 0.02), name
+        assert frames is None or levels_apart(frames, np.concatenate(list(vcore.load(**gpu).decode(latents)))) < 16
 
 
 def test_two_ranks_that_share_layers_or_low_bits_agree_with_one_in_bfloat16(stepvideo, hunyuan, minimax, ltx2):

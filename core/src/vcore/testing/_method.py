@@ -44,7 +44,7 @@ def check_method(
         def train(name: str, **changes: Any) -> Path:
             file = folder / f"{name}.json"
             file.write_text(json.dumps({**merged, "output": folder / name, **changes}, default=os.fspath), "utf-8")
-            registry().load("command", "train")(file)
+            registry().load("command", "train")(str(file))
             return folder / name
 
         with doing(f"with batch_size={merged['batch_size']}"):
