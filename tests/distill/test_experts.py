@@ -7,6 +7,7 @@ import vcore
 from tests.helpers import error
 from tests.train import runs
 from tests.train.sets import open_set
+from vcore.cli import main
 from vcore.training import Batch
 from vcore_train.encoders import load_encoders
 
@@ -18,6 +19,28 @@ METHODS = {
     "dmd2": {"method_options": STEPS | {"student_interval": 1}, "lora": {"rank": 2}},
     "self-forcing": {"method_options": STEPS | {"student_interval": 1}, **CAUSAL},
 }
+ODE_INIT = {"method": "ode-init", "method_options": {"shift": 3}, **CAUSAL}
+TRAJECTORY = {"height": 32, "width": 48, "num_frames": 9, "flow_shift": 3, "guidance_scale": 2}
+
+
+def write_trajectories(model, folder):
+    (prompts := folder.with_suffix(".txt")).write_text("a ball\na red cube\n")
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in TRAJECTORY.items()]
+    main(
+        [
+            "prepare",
+            str(prompts),
+            "-m",
+            str(model),
+            "-o",
+            str(folder),
+            "--trajectories",
+            "--steps=4",
+            "--device=cpu",
+            *flags,
+        ]
+    )
+    return folder
 
 
 def spied(trainer, steps):
@@ -82,18 +105,13 @@ def test_two_experts_teach_one_dit(tiny, tmp_path):
     assert max(seen["teacher_2"]) < 800 <= min(seen["teacher"]) and min(seen["critic"]) < 800 < max(seen["critic"])
 
 
-def test_ode_init_follows_both_teachers(tiny, tmp_path, cli):
-    (tmp_path / "prompts.txt").write_text("a ball\n")
-    base, size = tiny("t2v-experts"), {"height": 32, "width": 48, "num_frames": 9, "flow_shift": 3, "guidance_scale": 2}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (size | {"steps": 4, "device": "cpu"}).items()]
-    assert (
-        cli("prepare", tmp_path / "prompts.txt", "-m", base, "-o", tmp_path / "set", "--trajectories", *flags)[0] == 0
-    )
+def test_ode_init_follows_both_teachers(tiny, tmp_path):
+    write_trajectories(base := tiny("t2v-experts"), tmp_path / "set")
     expected = vcore.Pipeline(base, device="cpu").denoise(
-        "a ball", seed=0, sampler="euler", num_inference_steps=4, **size
+        "a ball", seed=0, sampler="euler", num_inference_steps=4, **TRAJECTORY
     )
     assert error(open_set(base, tmp_path / "set").row(0).tensors["trajectory_latents"][-1:], expected) < 1e-4
-    options = {"method": "ode-init", "method_options": {"shift": 3}, "batch_size": 4, **CAUSAL}
+    options = ODE_INIT | {"batch_size": 4}
     seen = spied(runs.trainer_of(base, tmp_path, **options), 3)
     assert {name: set(own) for name, own in seen.items()} == {"student": {1000, 900, 0}, "student_2": {750, 500, 0}}
     whole = runs.train(base, tmp_path, output=tmp_path / "whole", checkpoints={"every": 1}, **options)

@@ -22,6 +22,7 @@ from vcore_train.config_file import load_config
 from vcore_train.data.sounds import Soundtrack
 
 RECIPE = Path(__file__).parents[2] / "recipes/fasth3.yaml"
+LTX2_DMD2 = {"method": "dmd2", "method_options": {"timesteps": [1000, 500], "student_interval": 1}}
 
 
 def fasth3(**changes):
@@ -156,6 +157,19 @@ def test_fasth3_resumes_exactly_and_exports_fastvideos_contract(sounding, tmp_pa
     (whole / "vcore.json").unlink()
     theirs = vcore.Pipeline(whole, device="cpu").denoise(CAPTION, seed=1, **SIZES["h3"])
     assert error(ours["video"], theirs["video"]) < 1e-4 and error(ours["audio"], theirs["audio"]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("ltx2", {}), ("ltx2", LTX2_DMD2 | {"lora": {"rank": 2}}), ("h3", {"lora": {"rank": 2}})],
+    ids=["ltx2", "ltx2's dmd2 with loras", "h3's lora"],
+)
+def test_a_run_with_sound_resumes_exactly(sounding, tmp_path, family, options):
+    model, data = sounding(family)
+    whole = runs.train(model, tmp_path, data=data, output=tmp_path / "whole", checkpoints={"every": 1}, **options)
+    resumed = runs.train(model, tmp_path, data=data, resume=tmp_path / "whole/checkpoints/step-000001", **options)
+    assert runs.same(runs.weights(whole), runs.weights(resumed))
+    assert not runs.same(runs.weights(whole), runs.weights(model))
 
 
 def test_the_recipe_runs_as_published(sounding, cli):
