@@ -50,6 +50,7 @@ def test_it_is_diffusers_network_under_packed_vsa(student, gates, oracle, monkey
         hooks = {0: lambda _, inputs, gate=gate: pending.append(inputs[0] @ gate.T)}
         monkeypatch.setattr(block.attn, "_forward_pre_hooks", hooks)
     for scheduler, shift in ((oracle.scheduler, 10), (oracle.audio_scheduler, 2)):
+        scheduler.register_to_config(shift_provided_sigmas=False)
         sigmas, plain = [shift_sigma(level, shift) for level in (0.999, 0.749, 0.5, 0.25, 0)], scheduler.set_timesteps
         monkeypatch.setattr(
             scheduler, "set_timesteps", lambda *_, sigmas=sigmas, plain=plain, **__: plain(sigmas=sigmas)
