@@ -56,13 +56,13 @@ def test_ltx2s_spectrogram_is_that_of_transformers():
     assert error(log_mel(torch.from_numpy(samples), 16000, 160, 64)[0], torch.from_numpy(expected.T)) < 1e-5
 
 
-@pytest.mark.parametrize("family", SIZES)
-def test_an_export_samples_as_its_rollout_and_a_lora_trains(family, sounding, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("family", "attention"), [("h3", "dense"), ("h3", "vsa"), ("ltx2", "dense")])
+def test_an_export_samples_as_its_rollout(family, attention, sounding, tmp_path, monkeypatch):
     model, data = sounding(family)
-    heard, silent = (open_set(model, data).row(index).tensors["audio_latent"] for index in (0, 1))
-    assert error(heard, silent) > 0.01
-    options = {"data": data, "method": "dmd2", "method_options": {"timesteps": [999, 700, 300], "warp": True}}
-    trainer = runs.trainer_of(model, tmp_path, **options)
+    method = {"method": "dmd2", "method_options": {"timesteps": [999, 700, 300], "warp": True, "student_interval": 1}}
+    trainer = runs.trainer_of(model, tmp_path, data=data, attention=attention, **method)
+    if attention == "vsa":  # Its gates start at zero.
+        trainer.step(runs.first_parts(trainer, 1))
     trainer.export(export := tmp_path / "export", 0)
     batch, generator = runs.first_batch(trainer), torch.Generator().manual_seed(4)
     shapes = {"video": batch.shape, **batch.other_shapes}
@@ -74,6 +74,12 @@ def test_an_export_samples_as_its_rollout_and_a_lora_trains(family, sounding, tm
         _, sample = trainer.job.method.sample(trainer.networks, batch)
     assert error(sample["video"], expected["video"]) < 1e-4 and error(sample["audio"], expected["audio"]) < 1e-4
 
+
+@pytest.mark.parametrize("family", SIZES)
+def test_a_lora_trains_on_both_streams(family, sounding, tmp_path):
+    model, data = sounding(family)
+    heard, silent = (open_set(model, data).row(index).tensors["audio_latent"] for index in (0, 1))
+    assert error(heard, silent) > 0.01
     extra = {"caption_dropout": 0.5, "check_latents": 1, "preview_every": 1}
     export = runs.train(model, tmp_path, data=data, lora={"rank": 2}, steps=1, batch_size=2, **extra)
     [line] = runs.metrics(export.parent)
