@@ -1,6 +1,7 @@
 """What the operator decides: who may ask, the limits, the storage, and the models."""
 
 import io
+import shutil
 import sqlite3
 import threading
 import time
@@ -256,5 +257,17 @@ def test_the_manuals_client_works_and_a_tiny_decoder_draws_previews(start, tmp_p
     preview = until(
         lambda: api.http.get(f"/v1/videos/{id}/content?variant=preview").is_success and api.service.jobs.preview(id)
     )
+    api.openai.videos.delete(id)
+    assert Image.open(io.BytesIO(preview)).size == (192, 128)
+
+
+def test_previews_find_the_files_that_the_model_does(start, tmp_path):
+    from vcore_demo import DECODER
+
+    (tmp_path / "models/vae_approx").mkdir(parents=True)
+    shutil.copy(DECODER, tmp_path / "models/vae_approx/tiny.safetensors")
+    api = start(["demo"], values={"models_dir": str(tmp_path / "models"), "decoder": "tiny", "num_frames": 1})
+    id = api.submit(num_inference_steps=1000)
+    preview = until(lambda: api.service.jobs.preview(id))
     api.openai.videos.delete(id)
     assert Image.open(io.BytesIO(preview)).size == (192, 128)

@@ -13,6 +13,7 @@ from torch import Tensor
 from vcore._engine.engine import Engine
 from vcore._engine.execute import Callback, Execution, live_of, report
 from vcore._engine.latents import Undecoded, open_latents
+from vcore._engine.opening import PARTS
 from vcore._engine.options import LoadOptions
 from vcore._engine.plan import RequestPlan
 from vcore._engine.replicas import in_turns
@@ -30,6 +31,7 @@ from vcore.video import Stream, Video
 __all__ = ["LoadOptions", "Pipeline", "RequestPlan", "load"]
 
 Prompt = str | Sequence[str] | Request | None
+_OF_THE_CHECKPOINT = ("model", "revision", "variant", "models_dir", "model_options", "sampler", *PARTS)
 
 
 def _joined(stream: Stream) -> Frames:
@@ -47,7 +49,8 @@ class Pipeline:
     """Takes the keywords of `LoadOptions`, and reads only configuration files. The weights load on first use."""
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
-        self._engine = Engine(LoadOptions.parse({"model": model, **options}, "settings"))
+        self._options = LoadOptions.parse({"model": model, **options}, "settings")
+        self._engine = Engine(self._options)
         self.runtime, self.checkpoint = self._engine.components.runtime, self.model.checkpoint
 
     @property
@@ -167,6 +170,15 @@ class Pipeline:
         """The frames of latents from `denoise`, or of a file that a failed run saved. Only the decoder loads."""
         saved = open_latents(latents, self._engine.components.family)
         return self._stream(self._engine.start(self._engine.decoding_plan(saved, fps), callback), saved.file)
+
+    def previewer(self, decoder: str | os.PathLike[str] | None = None) -> "Pipeline":
+        """A pipeline to `decode` this one's estimates while it runs, with a tiny decoder or else with this one's.
+
+        It works on this rank alone, and loads nothing but that decoder.
+        """
+        shared = {name: getattr(self._options, name) for name in _OF_THE_CHECKPOINT}
+        shared |= {"device": self.runtime.device, "dtype": self.runtime.dtype, "attention": self.attention[1]}
+        return Pipeline(**shared, decoder=decoder or self._options.decoder, num_gpus=1)
 
     def stream(
         self, prompt: Prompt = None, *, callback: Callback | None = None, endless: bool = False, **settings: Any

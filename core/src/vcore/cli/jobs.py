@@ -186,12 +186,11 @@ def _input_files(job: Job, pipe: Pipeline) -> set[Path]:
     return {user_path(file).resolve() for file in files if isinstance(file, str | Path)}
 
 
-def _preview(pipe: Pipeline, jobs: list[Job], values: Mapping[str, Any], options: RunOptions) -> Preview | None:
+def _preview(pipe: Pipeline, jobs: list[Job], options: RunOptions) -> Preview | None:
     if options.preview is None:
         if options.preview_decoder:
             raise VcoreError("--preview-decoder goes with --preview FILE")
         return None
-    decoder = options.preview_decoder or pipe._engine.components.options.decoder
     place = (path := user_path(options.preview)).resolve()
     overwrite = options.overwrite or is_preview(path)
     for job in jobs:
@@ -202,7 +201,7 @@ def _preview(pipe: Pipeline, jobs: list[Job], values: Mapping[str, Any], options
         if place in _input_files(job, pipe):
             raise VcoreError(f"{path} is an input, and the preview would replace it. Choose another name")
         check_output(path, {"num_frames": 1, "fps": pipe.request(**job.settings).fps}, overwrite)
-    return None if parallel.rank() else Preview(path, decoder, values, pipe)
+    return None if parallel.rank() else Preview(path, pipe.previewer(options.preview_decoder))
 
 
 def _as_json(job: Job, settings: Any, timings: Mapping[str, float]) -> str:
@@ -264,7 +263,7 @@ def _run(values: Mapping[str, Any], options: RunOptions, ranks: int, world: Grou
         say(pipe.checkpoint.notice)
     if pipe.fast:
         say(f"fast: {', '.join(f'{name}={value}' for name, value in pipe.fast.items())}")
-    preview = _preview(pipe, jobs, values, options)
+    preview = _preview(pipe, jobs, options)
     if options.dry_run:
         return _print_plan(pipe, jobs)
 

@@ -3,9 +3,8 @@
 import itertools
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -20,7 +19,6 @@ log = logging.getLogger("vcore")
 
 # The sampler waits for a preview, so steps are skipped until it has worked this many times as long as the last took.
 _PATIENCE = 4
-_DECIDE_THE_DECODER = ("model", "revision", "variant", "models_dir", "vae", "model_options", "sampler")
 _MARK = {"preview": True}
 
 
@@ -30,12 +28,8 @@ def is_preview(path: Path) -> bool:
 
 
 class Preview:
-    def __init__(self, path: Path, decoder: str | Path | None, values: Mapping[str, Any], pipe: Pipeline) -> None:
-        """It decodes in a pipeline of its own, which loads nothing but the tiny decoder or else the model's."""
-        shared = {name: values.get(name) for name in _DECIDE_THE_DECODER}
-        shared |= {"device": pipe.runtime.device, "dtype": pipe.runtime.dtype, "attention": pipe.attention[1]}
-        self._pipe = Pipeline(**shared, decoder=decoder, num_gpus=1)
-        self.path, self._due = path, 0.0
+    def __init__(self, path: Path, pipe: Pipeline) -> None:
+        self._pipe, self.path, self._due = pipe, path, 0.0
 
     def _write(self, latents: Tensor, fps: float) -> None:
         stream = self._pipe.decode(latents, fps=fps)

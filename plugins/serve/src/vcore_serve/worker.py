@@ -41,11 +41,8 @@ _JOBS_A_COLLECTION = 100
 
 
 def _previewer(model: Served, decoder: Path | None) -> Previewer:
-    if not (decoder := decoder or model.options.get("decoder")) or decoder == "none":
-        return Previewer(None)
-    shared = {name: model.options.get(name) for name in ("model", "revision", "model_options", "sampler")}
-    shared |= {"device": model.pipe.runtime.device, "dtype": model.pipe.runtime.dtype}
-    return Previewer(Pipeline(**shared, attention=model.pipe.attention[1], decoder=decoder, num_gpus=1))
+    tiny = decoder or model.options.get("decoder") not in (None, "none")
+    return Previewer(model.pipe.previewer(decoder) if tiny else None)
 
 
 class Rank:
