@@ -19,9 +19,13 @@ from benchmarks.harness import Bench, Row
 from benchmarks.learning import RECIPES
 from benchmarks.learning import vcore as command
 
-SEEDS, LENGTHS = 12, 3
+SEEDS, LENGTHS = 32, 3
 COSINE = {"schedule": "cosine", "final_lr_ratio": 0.05, "warmup_steps": 20}
-RATES = {"optimizer": {"lr": 5e-5, **COSINE}, "roles": {"critic": {"optimizer": {"lr": 2e-4}}}}
+RATES = {
+    "optimizer": {"lr": 3e-5, "betas": [0, 0.99], **COSINE},
+    "roles": {"critic": {"optimizer": {"lr": 2e-4}}},
+    "ema": {"decay": 0.995, "start": 500},
+}
 # Those of recipes/wan-a14b-dmd2.yaml.
 FOUR_STEPS = [1000, 937.5, 833.333, 625]
 # Shorter than the clips, so that training meets a cache from which frames have been dropped.
@@ -29,6 +33,9 @@ SHORT_WINDOW = {"attention_options": {"frames_per_block": 2, "window": 4}}
 SELF_FORCING: dict[str, dict[str, Any]] = {
     "Self-Forcing at guidance 2": {"method_options": {"guidance_scale": 2}},
     "Self-Forcing at guidance 1.3": {"method_options": {"guidance_scale": 1.3}},
+    "Self-Forcing at guidance 1.3 and a score_shift of 30": {
+        "method_options": {"guidance_scale": 1.3, "score_shift": 30}
+    },
     "Self-Forcing at guidance 1.3 in a window of 4": {"method_options": {"guidance_scale": 1.3}, **SHORT_WINDOW},
 }
 
@@ -88,18 +95,21 @@ def from_scratch(folder: Path, name: str, save: Callable[[Path], Path], **config
 
 
 def wan(folder: Path) -> dict[str, Path]:
-    return from_scratch(folder, "wan", toys.save_wan, steps=2000, batch_size=16, caption_dropout=0.1)
+    return from_scratch(folder, "wan", toys.save_wan, steps=8000, batch_size=16, caption_dropout=0.1)
 
 
 def fasth3(folder: Path) -> Iterator[Row]:
     """The recipe's method and attention, with the batch and the rates of a toy."""
-    base = from_scratch(folder, "h3", toys.save_h3, steps=2000, batch_size=4, method_options={"shift": 5})
-    scale = {"steps": 1000, "batch_size": 2, "micro_batch_size": None, "sp_size": None, "validation": None}
+    base = from_scratch(folder, "h3", toys.save_h3, steps=8000, batch_size=4, method_options={"shift": 5})
+    scale = {"steps": 1500, "batch_size": 2, "micro_batch_size": None, "sp_size": None, "validation": None}
     student = train(folder / "fasth3", extends=RECIPES / "fasth3.yaml", **base, **scale, **RATES)
     teacher = sampled(folder / "h3", base["model"], 10_000)
     after, steps = sampled(folder / "fasth3", student), vcore.Pipeline(student).defaults().sigmas
     before = sampled(folder / "h3-4", base["model"], sigmas=steps)
+    vsa = {"attention": "vsa", "attention_options": {"sparsity": 0.9}}
+    sparse = sampled(folder / "h3-4-vsa", base["model"], load=vsa, sigmas=steps)
     for name in teacher:
+        yield Row(f"FastH3, {name}: distance of 4 undistilled steps under VSA", "", apart(sparse[name], teacher[name]))
         distances = (apart(samples[name], teacher[name]) for samples in (after, before))
         yield Row(f"FastH3, {name}: distance, beside that of 4 undistilled steps", "", *distances, target=2)
 
@@ -108,17 +118,17 @@ def experts(folder: Path) -> Iterator[Row]:
     """The teacher is unguided, since guided scores lead a student past the guided samples, as `drift` shows."""
     base = wan(folder)
     twins = made(folder / "twins", lambda path: toys.with_two_experts(base["model"], path))
-    tuning = {"method": "finetune", "steps": 200, "caption_dropout": 0.1, "optimizer": {"lr": 1e-3, **COSINE}}
+    tuning = {"method": "finetune", "steps": 500, "caption_dropout": 0.1, "optimizer": {"lr": 3e-4, **COSINE}}
     base["model"] = train(folder / "experts", **base | {"model": twins}, **tuning, batch_size=16)
     options = {
         "timesteps": FOUR_STEPS,
         "guidance_scale": 1,
-        "student_interval": 4,
-        "score_shift": 12,
+        "student_interval": 2,
+        "score_shift": 30,
         "max_ratio": 0.995,
     }
-    method = {"method": "dmd2", "method_options": options, "steps": 800, "batch_size": 8}
-    student = train(folder / "experts-dmd2", **base, **RATES, **method, ema={"decay": 0.95, "start": 300})
+    method = {"method": "dmd2", "method_options": options, "steps": 2000, "batch_size": 8}
+    student = train(folder / "experts-dmd2", **base, **RATES, **method)
     teacher = sampled(folder / "experts", base["model"], 10_000, guidance_scale=1)
     few = {"sampler": "dmd", "timesteps": FOUR_STEPS, "num_inference_steps": 4, "guidance_scale": 1}
     after, before = sampled(folder / "experts-dmd2", student), sampled(folder / "experts-4", base["model"], **few)
@@ -130,7 +140,7 @@ def nvfp4(folder: Path) -> Iterator[Row]:
     """Weights and activations in 4 bits. Samples share their seeds, so all that differs is what rounding adds."""
     base, options = wan(folder), {"compute": "auto" if torch.cuda.is_available() else "fp4"}
     tuning = {"method": "finetune", "method_options": {"target": "teacher"}, "caption_dropout": 0.3}
-    tuning |= {"steps": 400, "batch_size": 8, "optimizer": {"lr": 3e-4, "weight_decay": 0, **COSINE}}
+    tuning |= {"steps": 1500, "batch_size": 8, "optimizer": {"lr": 3e-4, "weight_decay": 0, **COSINE}}
     aware = train(folder / "aware", **base, **tuning, quantization_aware="nvfp4", quantization_options=options)
     load = {"quantize": "nvfp4", "quantize_options": options | {"text_encoder": False}}
     exact = sampled(folder / "wan-paired", base["model"])["video"]
