@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator
 
 from benchmarks.harness import Bench, Row
-from benchmarks.one_step import enlarge_dit, first_step
+from benchmarks.two_steps import enlarge_dit, two_steps
 from tests.minimax.tiny import save_pipeline
 from vcore_minimax.spec import DiTConfig
 
@@ -14,4 +14,4 @@ ROW = {"vae_latent": (4, 37, 48, 84), "audio_latent": (2, 6, 207), "text_embeddi
 
 def measure(bench: Bench) -> Iterator[Row]:
     shutil.rmtree((folder := save_pipeline(bench.scratch / "h3-lora")) / "transformer_ref")
-    yield from first_step("H3, LoRA of rank 32", enlarge_dit(folder, DIT), ROW, method="finetune", lora={"rank": 32})
+    yield from two_steps("H3, LoRA of rank 32", enlarge_dit(folder, DIT), ROW, method="finetune", lora={"rank": 32})

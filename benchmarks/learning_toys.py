@@ -106,7 +106,8 @@ def fasth3(folder: Path) -> Iterator[Row]:
     teacher = sampled(folder / "h3", base["model"], 10_000)
     after, steps = sampled(folder / "fasth3", student), vcore.Pipeline(student).defaults().sigmas
     before = sampled(folder / "h3-4", base["model"], sigmas=steps)
-    vsa = {"attention": "vsa", "attention_options": {"sparsity": 0.9}}
+    sparsity = vcore.Pipeline(student).attention[1].options.sparsity
+    vsa = {"attention": "vsa", "attention_options": {"sparsity": sparsity}}
     sparse = sampled(folder / "h3-4-vsa", base["model"], load=vsa, sigmas=steps)
     for name in teacher:
         yield Row(f"FastH3, {name}: distance of 4 undistilled steps under VSA", "", apart(sparse[name], teacher[name]))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from benchmarks.full_size import WAN_14B
 from benchmarks.harness import Bench, Row
-from benchmarks.one_step import enlarge_dit, first_step
+from benchmarks.two_steps import enlarge_dit, two_steps
 from vcore_demo import FOLDER
 
 DIT = {**WAN_14B, "attention_head_dim": 128, "freq_dim": 256}
@@ -19,4 +19,4 @@ METHOD = {"method": "dmd2", "method_options": {"timesteps": [1000], "guidance_sc
 def measure(bench: Bench) -> Iterator[Row]:
     folder = enlarge_dit(shutil.copytree(FOLDER, bench.scratch / "wan-dmd2"), DIT)
     settings = {**METHOD, **SIZE, "lora": {"rank": 64}}
-    yield from first_step("Wan 14B, DMD2 with LoRAs of rank 64", folder, {"text_embedding": (60, 64)}, **settings)
+    yield from two_steps("Wan 14B, DMD2 with LoRAs of rank 64", folder, {"text_embedding": (60, 64)}, **settings)

@@ -1,4 +1,4 @@
-"""One training step of a full-size random DiT, between the tiny encoders of the checkpoint that it is put in."""
+"""Two training steps of a full-size random DiT, between the tiny encoders of the checkpoint that it is put in."""
 
 import gc
 import json
@@ -36,23 +36,25 @@ def enlarge_dit(folder: Path, changes: Mapping[str, Any]) -> Path:
 
 
 @torch.enable_grad()
-def first_step(title: str, model: Path, row: Mapping[str, tuple[int, ...]], **settings: Any) -> Iterator[Row]:
-    """On one random row of those shapes. The step is the first, so it includes compiling kernels and pinning memory."""
+def two_steps(title: str, model: Path, row: Mapping[str, tuple[int, ...]], **settings: Any) -> Iterator[Row]:
+    """On one random row of those shapes. The first step includes compiling kernels and pinning memory."""
     cells = {key: cell for name, shape in row.items() for key, cell in to_cells(name, torch.randn(shape)).items()}
     pq.write_table(pa.Table.from_pylist([cells]), data := model.with_suffix(".parquet"))
-    given = {"model": str(model), "data": data, "output": model.with_suffix(".out"), "steps": 1, **settings}
+    given = {"model": str(model), "data": data, "output": model.with_suffix(".out"), "steps": 2, **settings}
     gc.collect()
     if on_gpu := torch.cuda.is_available():
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
     trainer = Trainer(job := Job(Config.parse(given, title)))
-    [parts] = trainer.batches.of(range(1, 2))
+    first, second = trainer.batches.of(range(1, 3))
     yield Row(f"{title}: loading", "s", time.perf_counter() - start)
-    start = time.perf_counter()
-    trainer.step(parts)  # It refuses a loss or a gradient that is not finite.
-    job.runtime.synchronize()
-    yield Row(f"{title}: first step", "s", time.perf_counter() - start)
+    print(job.fit)
+    for name, parts in (("first step", first), ("second step", second)):
+        start = time.perf_counter()
+        trainer.step(parts)  # It refuses a loss or a gradient that is not finite.
+        job.runtime.synchronize()
+        yield Row(f"{title}: {name}", "s", time.perf_counter() - start)
     if on_gpu:
         yield Row(f"{title}: peak of allocated memory", "GiB", torch.cuda.max_memory_allocated() / GIB)
         yield Row(f"{title}: peak of the card's memory", "GiB", process_peak(), limit=CARD_GIB)
