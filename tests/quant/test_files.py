@@ -16,6 +16,7 @@ from tests.lora.files import base_weights, factors, save
 from tests.quant.files import comfy_layer, demo_weights, ggml_blocks, mark, save_comfy, save_gguf
 from vcore import VcoreError
 from vcore.checkpoint import read_weights
+from vcore.transform import make_transform
 from vcore_demo import FOLDER
 from vcore_quant import ggml
 from vcore_quant.widened import Widened
@@ -70,6 +71,19 @@ def test_any_rows_of_a_tensor_can_be_read(tmp_path, kind):
     tensor.packing.unpack(120, out := torch.empty(150, 256))
     torch.testing.assert_close(out, values[120:270])
     torch.testing.assert_close(read_values(tensor, 300, 1000), values.flatten()[300:1300])
+
+
+def test_awqs_scales_stay_with_their_columns(tmp_path):
+    (own, described, values), factors = comfy_layer(torch.randn(48, 64), "nvfp4"), torch.rand(64) + 0.5
+    tensors = {f"a.{ending}": x for ending, x in own.items()} | {"a.comfy_quant": mark(**described)}
+    save_file(tensors | {"a.pre_quant_scale": factors}, file := tmp_path / "file")
+    [tensor], expected = read_weights([file]).values(), values * factors
+    torch.testing.assert_close(tensor.packing.read_columns(8, 4, [range(8, 40)]).values(), expected[8:12, 8:40])
+    layer = Widened(torch.nn.Linear(64, 48), [tensor.packing.read(0, 48)], torch.float32, ())
+    torch.testing.assert_close(make_transform("nvfp4").widened(layer).weight, expected)
+    save_file(tensors | {"a.pre_quant_scale": factors[:48]}, file)
+    with pytest.raises(VcoreError, match="pre_quant_scale must hold a float for each of the layer's 64 inputs"):
+        read_weights([file])
 
 
 @pytest.mark.parametrize("kind", WRITERS)

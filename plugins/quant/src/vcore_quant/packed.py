@@ -55,3 +55,14 @@ class Plain(Packed):
 
     def values(self) -> Tensor:
         return self.weight
+
+
+class Smoothed(Packed):
+    """AWQ scales a layer's inputs by channel, which is to scale the columns of its weight."""
+
+    def __init__(self, weight: Packed, factors: Tensor) -> None:
+        super().__init__(weight.rows, weight.columns)
+        self.weight, self.factors = weight, frozen(factors)
+
+    def widen_into(self, out: Tensor) -> None:
+        torch.mul(self.weight.values(), self.factors, out=out)

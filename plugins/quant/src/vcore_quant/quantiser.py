@@ -12,7 +12,7 @@ from vcore.errors import VcoreError
 from vcore.layers import FeedForward, Fusable
 from vcore.options import Options
 from vcore.transform import Adaptable, Transform, merged
-from vcore_quant.packed import Packed
+from vcore_quant.packed import Packed, Smoothed
 from vcore_quant.widened import Widened, WidenedInEncoder, adapters_of, check_input, pieces_of
 
 Source = nn.Linear | Widened
@@ -91,9 +91,13 @@ class Quantiser(Transform):
     def weight_bytes(self, rows: int, columns: int) -> int:
         return rows * (columns + 4)
 
+    def _repacked(self, weight: Packed) -> Packed:
+        """AWQ's scales stay apart, since rounding their product with the weight would undo what they gained."""
+        return Smoothed(self.pack(weight.weight), weight.factors) if isinstance(weight, Smoothed) else self.pack(weight)
+
     def widened(self, layer: Source, kind: type[Widened] = Widened) -> Widened:
         dtype = layer.dtype if isinstance(layer, Widened) else layer.weight.dtype
-        return kind(layer, [self.pack(piece) for piece in pieces_of(layer)], dtype, adapters_of(layer))
+        return kind(layer, [self._repacked(piece) for piece in pieces_of(layer)], dtype, adapters_of(layer))
 
     def sizes(self, block: nn.Module) -> Mapping[str, int]:
         return {f"{place}.weight": self.weight_bytes(x.out_features, x.in_features) for place, x in convertible(block)}

@@ -16,7 +16,7 @@ from vcore.tensorfile import FLOATS, StoredTensor, read_headers, read_metadata
 from vcore.weights import read_tensor
 from vcore_quant import fp4
 from vcore_quant.columns import columns_of
-from vcore_quant.packed import Packed
+from vcore_quant.packed import Packed, Smoothed
 from vcore_quant.scaled import E4M3, Scaled
 from vcore_quant.stored import PackedRows, RowReader, map_rows, read_rows
 
@@ -83,6 +83,27 @@ class _FP4Rows(PackedRows):
         else:
             scales = reader(self.scales, first, count).view(E4M3)
         return fp4.FP4(codes, scales, _finite(read_tensor(self.scale), self.scale).view(()))
+
+
+@dataclass(frozen=True)
+class _SmoothedRows(PackedRows):
+    weight: PackedRows
+    factors: StoredTensor
+
+    @property
+    def row_bytes(self) -> int:
+        return self.weight.row_bytes
+
+    def _factors(self) -> Tensor:
+        return _finite(read_tensor(self.factors), self.factors)
+
+    def read(self, first: int, count: int, reader: RowReader = read_rows) -> Packed:
+        return Smoothed(self.weight.read(first, count, reader), self._factors())
+
+    def read_columns(self, first: int, count: int, runs: Sequence[range]) -> Packed:
+        factors = self._factors()
+        own = torch.cat([factors[run.start : run.stop] for run in runs])
+        return Smoothed(self.weight.read_columns(first, count, runs), own)
 
 
 def _object(text: str | bytes, what: str) -> dict[str, Any]:
@@ -156,6 +177,16 @@ def _scaled(name: str, weight: StoredTensor, scale: StoredTensor | None, mark: M
     return replace(weight, packing=_ScaledRows(weight, scale, group))
 
 
+def _smoothed(layer: str, weight: StoredTensor, tensors: dict[str, StoredTensor]) -> StoredTensor:
+    """An NVFP4 weight with the scales that AWQ gave its inputs, if it has any."""
+    name = f"{layer}.pre_quant_scale"
+    if not isinstance(weight.packing, _FP4Rows) or not (factors := tensors.pop(name, None)):
+        return weight
+    if factors.dtype not in FLOATS or factors.shape != weight.shape[1:]:
+        raise VcoreError(f"{weight.path}: {name} must hold a float for each of the layer's {weight.shape[1]} inputs")
+    return replace(weight, packing=_SmoothedRows(weight.packing, factors))
+
+
 def _layer(layer: str, tensors: dict[str, StoredTensor], mark: Mapping[str, Any]) -> StoredTensor:
     """A layer's weight with its packing. Its scales leave `tensors`."""
     name, kind = f"{layer}.weight", mark.get("format")
@@ -190,6 +221,6 @@ def read(files: Sequence[Path]) -> dict[str, StoredTensor] | None:
         mark: dict[str, Any] = next((listed[name] for name in spellings if name in listed), {})
         if own := tensors.pop(f"{layer}.comfy_quant", None):
             mark = _mark(own, layer) or mark
-        tensors[f"{layer}.weight"] = _layer(layer, tensors, mark)
+        tensors[f"{layer}.weight"] = _smoothed(layer, _layer(layer, tensors, mark), tensors)
     bare = {name: x for name, x in tensors.items() if x.dtype in _FP8.values() and not x.packing}
     return tensors | {name: _scaled(name, tensor, None, {}) for name, tensor in bare.items()}
