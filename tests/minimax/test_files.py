@@ -195,5 +195,7 @@ def test_minimaxs_own_layout(folder, comfyui, pipe, tmp_path):
     assert torch.equal(found.latents, expected.latents)
     assert levels_apart(found.frames, expected.frames) == 0
     assert (found.sound.samples == expected.sound.samples).all()
+    file = shutil.move(tmp_path / "video_vae/source/model.safetensors", tmp_path / "vae.safetensors")
+    assert vcore.Pipeline(tmp_path, device="cpu", vae=file).part("decoder")
     with pytest.raises(VcoreError, match="holds the DiT for fl2va"):
         vcore.Pipeline(tmp_path, model_options={"task": "ref2va"})

@@ -13,7 +13,7 @@ from vcore._engine.execute import Callback, Execution, report
 from vcore._engine.fast import fast_options
 from vcore._engine.latents import Given, Undecoded
 from vcore._engine.metadata import describe_file, describe_options
-from vcore._engine.opening import found_files, found_loras, open_checkpoint
+from vcore._engine.opening import VAES, found_files, found_loras, open_checkpoint
 from vcore._engine.options import LoadOptions
 from vcore._engine.placement import MemoryEstimate, Placement
 from vcore._engine.plan import (
@@ -218,8 +218,8 @@ class Engine:
         earlier, options = (x if isinstance(x := asked.get(n), dict) else {} for n in ("stages", "model_options"))
         settings = {
             **components.model.checkpoint.describe(),
-            **{name: value for name, value in asked.items() if name not in ("generated", "decoder", "vae")},
-            **({"vae": describe_file(vae)} if (vae := components.model.checkpoint.single_files.get("vae")) else {}),
+            **{name: value for name, value in asked.items() if name not in ("generated", "decoder", *VAES)},
+            **{name: describe_file(x) for name, x in components.model.checkpoint.single_files.items() if name in VAES},
             **describe_decoder(components),
             "model_options": options | components.model.options.model_dump(mode="json", exclude_unset=True),
             "stages": {name: own for name, own in earlier.items() if name not in saved.later}

@@ -15,7 +15,8 @@ from vcore.lora._experts import expert_by_name
 
 log = logging.getLogger("vcore")
 
-PARTS = ("transformer", "transformer_2", "text_encoder", "text_encoder_2", "image_encoder", "vae")
+VAES = ("vae", "audio_vae")
+PARTS = ("transformer", "transformer_2", "text_encoder", "text_encoder_2", "image_encoder", *VAES)
 _HUB_ID = re.compile(r"[\w.-]+/[\w.@-]+(?<!\.safetensors)(?<!\.gguf)(/.+)?")
 
 

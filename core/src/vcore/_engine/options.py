@@ -80,6 +80,7 @@ class LoadOptions(Options):
     text_encoder_2: _File = None
     image_encoder: _File = None
     vae: _File = None
+    audio_vae: _File = None
     models_dir: Annotated[str | Path | None, _of(str | os.PathLike | None, "a folder's name")] = None
     decoder: Annotated[_File, BeforeValidator(lambda file: None if file == "none" else file)] = None
     max_memory: Annotated[int | None, BeforeValidator(lambda size: None if size is None else parse_size(size))] = None

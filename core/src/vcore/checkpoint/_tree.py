@@ -18,6 +18,7 @@ FOLDERS = {
     "text_encoder_2": _TEXT,
     "image_encoder": ("clip_vision",),
     "vae": ("vae",),
+    "audio_vae": ("vae",),
     "decoder": ("vae_approx", "vae"),
     "lora": ("loras",),
 }

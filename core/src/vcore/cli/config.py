@@ -38,6 +38,7 @@ _FILES = (
     "text_encoder_2",
     "image_encoder",
     "vae",
+    "audio_vae",
     "decoder",
     "preview_decoder",
 )

@@ -11,7 +11,7 @@ from vcore.errors import VcoreError
 from vcore.files import user_path
 
 _SETTINGS = {"model", "model_options", "device", "dtype", "max_memory", "kernels", "stages", "fps", "decoder"}
-_SETTINGS |= {"vae", "variant", "models_dir"}
+_SETTINGS |= {"vae", "audio_vae", "variant", "models_dir"}
 
 
 def decode(
@@ -47,7 +47,7 @@ def decode(
     installed = registry().claims("stage")
     stages = saved.settings.get("stages", {})
     values.setdefault("stages", {name: marked(stages.get(name, {}), 1) for name in saved.later if name in installed})
-    for name in ("decoder", "vae", "variant"):
+    for name in ("decoder", "vae", "audio_vae", "variant"):
         values.setdefault(name, marked(saved.settings.get(name)))
     values = find_files(values, source)
     pipe, settings = make_pipeline({"model": saved.source, **values})

@@ -62,6 +62,7 @@ def run(
     text_encoder_2: Annotated[str | None, flag(metavar="FILE", help="The same for a second one.")] = None,
     image_encoder: Annotated[str | None, flag(metavar="FILE", help="The same for CLIP's vision model.")] = None,
     vae: Annotated[str | None, flag(metavar="FILE", help="The same for the VAE.")] = None,
+    audio_vae: Annotated[str | None, flag(metavar="FILE", help="The same for the sound's VAE.")] = None,
     models_dir: Annotated[str | None, flag(metavar="FOLDER", help="ComfyUI's models folder, to find files in.")] = None,
     variant: Annotated[str | None, flag(metavar="NAME", help="Of diffusers' weight files, such as fp16.")] = None,
     decoder: Annotated[str | None, flag(metavar="FILE", help="A tiny decoder, such as taew2_1.pth; lossy.")] = None,

@@ -104,15 +104,15 @@ def qwen(checkpoint: Checkpoint, width: int) -> Part:
             f"{folder} has {len(language.layers)} layers of {language.config.hidden_size} features, "
             f"and the transformer reads layer {LAYERS} and takes {width}"
         )
-    unused = [f"model.language_model.layers.{layer}.*" for layer in range(LAYERS, len(language.layers))]
+    unused = [*(f"*model.layers.{n}.*" for n in range(LAYERS, len(language.layers))), "*model.norm.*", "lm_head.*"]
     language.layers, language.norm = language.layers[:LAYERS], nn.Identity()
-    names = NameMap(Rule("{tower}", "model.{tower}"), unused=[*unused, "model.language_model.norm.*", "lm_head.*"])
+    names = NameMap(Rule("{tower}", "model.{tower}"), unused=unused)
+    others = {"comfyui": NameMap(Rule("language_model", "model"), unused=unused)}
     blocks, plan = list(language.layers), decoder_plan(module, "language_model.")
     for number in range(len(module.visual.blocks)):
         plan |= feed_forward(module, *(f"visual.blocks.{number}.mlp.linear_fc{layer}" for layer in (1, 2)))
-    return Weights(
-        "text_encoder", module, names, finish=_make_frequencies, blocks=blocks, encodes_text=True, tensor_plan=plan
-    )
+    loading: dict[str, Any] = {"finish": _make_frequencies, "blocks": blocks, "tensor_plan": plan}
+    return Weights("text_encoder", module, names, other_names=others, encodes_text=True, **loading)
 
 
 def encode(pieces: Sequence[str | Sight], tokenizer: Any, encoder: Any, device: torch.device) -> Prompt:

@@ -157,15 +157,19 @@ class MiniMax(Model):
 
     def _vae(self, runtime: Runtime) -> dict[str, Weights]:
         config, vit = self.spec.vae, decoder.MiniMaxDecoder(self.spec.vae)
-        folder, kind, maps = "vae", cast(Callable[..., Weights], Weights), (names.ENCODER, names.DECODER)
-        if self.spec.is_original:
-            folder, maps = original.VAE_FOLDER, (names.ORIGINAL_ENCODER, names.ORIGINAL_DECODER)
-            kind = functools.partial(original.InterleavedWeights, heads=config.decoder_num_attention_heads)
-        blocks = {"blocks": list(vit.blocks), "transform": self.options.decoder_precision}
+        folder, maps = "vae", (names.ENCODER, names.DECODER)
+        theirs = names.ORIGINAL_ENCODER, names.ORIGINAL_DECODER
+        if self.spec.is_original and folder not in self.checkpoint.single_files:
+            folder, maps = original.VAE_FOLDER, theirs
+        encoding, decoding = ({"comfyui": naming} for naming in theirs)
+        kind = functools.partial(original.InterleavedWeights, heads=config.decoder_num_attention_heads)
+        blocks: dict[str, Any] = {"blocks": list(vit.blocks), "transform": self.options.decoder_precision}
         dtype, finish = self.options.decoder_dtype(runtime), decoder.MiniMaxDecoder.finish
         return {
-            "encoder": Weights(folder, encoder.build(config), maps[0], self.options.encoder_dtype()),
-            "decoder": kind(folder, vit, maps[1], dtype, decoder.FLOAT32, finish, **blocks),
+            "encoder": Weights(
+                folder, encoder.build(config), maps[0], self.options.encoder_dtype(), other_names=encoding
+            ),
+            "decoder": kind(folder, vit, maps[1], dtype, decoder.FLOAT32, finish, decoding, **blocks),
         }
 
     def parts(self, runtime: Runtime) -> Mapping[str, Part]:

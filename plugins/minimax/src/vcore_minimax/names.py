@@ -62,6 +62,8 @@ COMFYUI_DIT = NameMap(
     unused=_UNUSED,
 )
 
+# ComfyUI's VAEs hold these as tensors, and the other layouts in their configurations.
+STATISTICS = ("latents_mean", "latents_std")
 _VIT = "decoder.transformer_blocks.{n}"
 _DECODER_REST = (
     Rule("post_quant_conv", "post_quant_conv"),
@@ -69,7 +71,7 @@ _DECODER_REST = (
     Rule("norm_out", "decoder.norm_out"),
     Rule("head", "decoder.proj_out"),
 )
-_NOT_DECODER = ("encoder.*", "quant_conv.*", "decoder.mask_token")
+_NOT_DECODER = ("encoder.*", "quant_conv.*", "decoder.mask_token", *STATISTICS)
 DECODER = NameMap(
     *_diffusers_block("blocks.{n}", _VIT), Rule("embed", "decoder.proj_in"), *_DECODER_REST, unused=_NOT_DECODER
 )
@@ -84,7 +86,7 @@ ORIGINAL_DECODER = NameMap(
     unused=_NOT_DECODER,
 )
 
-_NOT_ENCODER = ("decoder.*", "post_quant_conv.*")
+_NOT_ENCODER = ("decoder.*", "post_quant_conv.*", *STATISTICS)
 ENCODER = NameMap(unused=_NOT_ENCODER)
 ORIGINAL_ENCODER = NameMap(
     Rule("encoder.down_blocks.{n}.resnets.{m}.conv_shortcut", "encoder.down.{n}.block.{m}.nin_shortcut"),

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
+import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from vcore.errors import VcoreError
 from vcore.parts import Weights
 from vcore.tensorfile import FLOATS, Packing, StoredTensor
 from vcore.weights import read_tensor
+from vcore_minimax.names import STATISTICS
 
 KEY = "_minimax_h3"
 VAE_FOLDER = "video_vae/source"
@@ -93,7 +95,7 @@ def dit_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _statistics(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: config.get(name) for name in ("latents_mean", "latents_std")}
+    return {name: config.get(name) for name in STATISTICS}
 
 
 def vae_config(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -127,27 +129,37 @@ def audio_config(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
+def read_matrix(tensor: StoredTensor, device: torch.device) -> Tensor:
+    """[rows, all other dimensions], dequantised if it is packed."""
+    shape = math.prod(tensor.shape[:1]), math.prod(tensor.shape[1:])
+    if not tensor.packing:
+        return read_tensor(tensor).to(device).view(shape)
+    tensor.packing.unpack(0, values := torch.empty(shape, dtype=torch.float32, device=device))
+    return values
+
+
 @dataclass(frozen=True)
 class _ByHead(Packing):
     tensor: StoredTensor
     heads: int
 
     def unpack(self, first: int, out: Tensor) -> None:
-        by_head = read_tensor(self.tensor).to(out.device).view(self.heads, 3, -1, math.prod(self.tensor.shape[1:]))
+        by_head = read_matrix(self.tensor, out.device).unflatten(0, (self.heads, 3, -1))
         out.copy_(by_head.transpose(0, 1).flatten(0, 2)[first : first + len(out)])
 
 
 @dataclass
 class InterleavedWeights(Weights):
-    """MiniMax stores each head's query, key and value rows together, where ComfyUI's files of the same names do not."""
+    """MiniMax stores each head's query, key and value rows together. So does ComfyUI's VAE, but not its DiT."""
 
     heads: int = field(kw_only=True)
 
     def stored(self, checkpoint: Checkpoint) -> Mapping[str, StoredTensor]:
         stored = dict(super().stored(checkpoint))
         for name, tensor in stored.items():
-            if ".attn.qkv_proj." in name or ".attn.to_qkv." in name:
-                if tensor.packing or tensor.dtype not in FLOATS:
-                    raise VcoreError(f"{tensor.path} is quantised, and MiniMax's own layout must hold plain weights")
+            if ".attn.qkv_proj." in name and (tensor.packing or tensor.dtype not in FLOATS):
+                raise VcoreError(f"{tensor.path} is quantised, and MiniMax's own layout must hold plain weights")
+            # A format that nothing reads stays as it is, to be refused by name.
+            if (".attn.qkv_proj." in name or ".attn.to_qkv." in name) and (tensor.packing or tensor.dtype in FLOATS):
                 stored[name] = replace(tensor, packing=_ByHead(tensor, self.heads))
         return stored

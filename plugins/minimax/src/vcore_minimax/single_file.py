@@ -8,6 +8,11 @@ _MARKS = (
     {"video_patch_proj.weight", "audio_patch_proj.weight", "condition_proj.weight"},
     {"audio_proj_in.weight", "context_embedder.weight", "token_refiner.final_norm.weight"},
 )
+_USUAL = {
+    "text_encoder": r"qwen3vl_32b_minimax_h3_(bf16|int8_convrot|nvfp4_awq)",
+    "vae": r"minimax_h3_video_vae_(fp16|int8_convrot)",
+    "audio_vae": "minimax_h3_audio_vae_fp32",
+}
 
 
 def find(checkpoint: Checkpoint) -> Layout | None:
@@ -20,4 +25,4 @@ def find(checkpoint: Checkpoint) -> Layout | None:
             "Name that as the model, and this file as its transformer"
         )
     # The two tasks' DiTs have the same tensors.
-    return Layout("MiniMaxAI/MiniMax-H3", options={"task": "ref2va"} if "ref2va" in name else {})
+    return Layout("MiniMaxAI/MiniMax-H3", usual_files=_USUAL, options={"task": "ref2va"} if "ref2va" in name else {})

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
+import torch
 from PIL import Image
 from pydantic import PositiveFloat, PositiveInt
 
@@ -15,6 +16,7 @@ from vcore.few_steps import Timesteps
 from vcore.flow import VAEOptions
 from vcore.request import Media, Request
 from vcore_minimax import original
+from vcore_minimax.names import STATISTICS
 from vcore_minimax.references import References
 
 AUDIO = "audio"
@@ -178,6 +180,19 @@ def _task(checkpoint: Checkpoint, wanted: str | None) -> tuple[str, str]:
     return task, "transformer_ref" if task == "ref2va" else "transformer"
 
 
+def _check_statistics(checkpoint: Checkpoint, part: str, config: Normalised) -> None:
+    """Those in a VAE's single file must be the checkpoint's, which the DiT was trained on, but for rounding."""
+    stored = checkpoint.tensors(part) if part in checkpoint.single_files else {}
+    for name in (name for name in STATISTICS if name in stored):
+        found = original.read_matrix(stored[name], torch.device("cpu")).flatten().float()
+        expected = found.new_tensor(getattr(config, name))
+        if found.shape != expected.shape or not torch.allclose(found, expected, rtol=0.01, atol=1e-4):
+            raise VcoreError(
+                f"{stored[name].path} is not the {part} of {checkpoint.hub_id or checkpoint.name}: its {name} differs. "
+                "The video's VAE goes after --vae, and the sound's after --audio-vae"
+            )
+
+
 @dataclass(frozen=True)
 class Spec:
     """`curve` is the shape of the table that takes the time embedder's place in ComfyUI's pruned files."""
@@ -212,6 +227,8 @@ class Spec:
                 f"{checkpoint.name}: a transformer with {dit.in_channels} video and {dit.audio_in_channels} audio "
                 f"channels does not fit VAEs with {vae.latent_channels} and {audio.latent_channels}"
             )
+        _check_statistics(checkpoint, "vae", vae)
+        _check_statistics(checkpoint, "audio_vae", audio)
         if contract := _contract(checkpoint):
             shifts = contract.video_scheduler_shift or shifts[0], contract.audio_scheduler_shift or shifts[1]
         curve = None

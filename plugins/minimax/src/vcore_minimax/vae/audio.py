@@ -15,6 +15,7 @@ from vcore.namemap import NameMap
 from vcore.parts import Weights
 from vcore.sampling import latents_field
 from vcore.stage import SOUND, Run, Stage, State
+from vcore_minimax.names import STATISTICS
 from vcore_minimax.spec import AUDIO, AudioConfig
 
 _ENCODER, _DECODER = ("encoder", "pre_block", "mean_proj", "logs_proj"), ("dec_in_proj", "decoder")
@@ -31,7 +32,12 @@ def weights(checkpoint: Checkpoint, config: AudioConfig, encodes: bool) -> Weigh
         )
     for name in (unused := _DECODER if encodes else _ENCODER):
         setattr(vae, name, None)
-    return Weights("audio_vae", vae, NameMap(unused=[f"{name}.*" for name in unused]), torch.float32)
+    # ComfyUI's file has the weight norms folded into plain weights.
+    if "audio_vae" in checkpoint.single_files and "decoder.conv_pre.weight" in checkpoint.tensors("audio_vae"):
+        for layer in vae.modules():
+            if hasattr(layer, "weight_g"):
+                torch.nn.utils.remove_weight_norm(layer)
+    return Weights("audio_vae", vae, NameMap(unused=[*STATISTICS, *(f"{name}.*" for name in unused)]), torch.float32)
 
 
 def _resampled(sound: Sound, rate: int) -> Sound:
