@@ -43,6 +43,17 @@ LIGHTRICKS = r"""
     _connector.transformer_blocks _connector.transformer_1d_blocks   _connector _embeddings_connector
     ^ model.diffusion_model.   .*?(video_|audio_)?text_proj_in text_embedding_projection.\1aggregate_embed
 """
+# As `comfy/ldm/lightricks/vae/causal_video_autoencoder.py` of ComfyUI. The last levels come first, or they would clash.
+LIGHTRICKS_VAE = r"""
+    down_blocks.3.downsamplers.0 down_blocks.7   down_blocks.3.res down_blocks.6.res
+    down_blocks.2.downsamplers.0 down_blocks.5   down_blocks.2.res down_blocks.4.res
+    down_blocks.1.downsamplers.0 down_blocks.3   down_blocks.1.res down_blocks.2.res
+    down_blocks.0.downsamplers.0 down_blocks.1   encoder.mid_block encoder.down_blocks.8
+    up_blocks.2.upsamplers.0 up_blocks.5   up_blocks.2.res up_blocks.6.res
+    up_blocks.1.upsamplers.0 up_blocks.3   up_blocks.1.res up_blocks.4.res
+    up_blocks.0.upsamplers.0 up_blocks.1   up_blocks.0.res up_blocks.2.res   decoder.mid_block decoder.up_blocks.0
+    resnets res_blocks   latents_(mean|std) per_channel_statistics.\1-of-means
+"""
 # As the index of MiniMax's FL2VA folder, which ComfyUI keeps.
 MINIMAX = r"""
     ^transformer_blocks blocks   refiner_blocks blocks   ^proj_in video_patch_proj   audio_proj_in audio_patch_proj

@@ -16,7 +16,7 @@ from transformers import UMT5EncoderModel
 import vcore
 from tests.helpers import SMALL, SMALL_FLAGS
 from tests.layouts.conftest import COMMIT
-from tests.layouts.others import COMFYUI, LIGHTRICKS, minimaxs, tencents
+from tests.layouts.others import COMFYUI, LIGHTRICKS, LIGHTRICKS_VAE, minimaxs, tencents
 from tests.layouts.test_wan import write
 from tests.layouts.wan import respelt
 from tests.lora.files import base_weights, factors, save
@@ -132,6 +132,22 @@ def test_ltx2s_connectors_come_from_a_low_bit_file_only_if_it_holds_them_whole(s
         file = write(tmp_path / f"{scale}.safetensors", respelt(tensors, "", without))
         state = vcore.Pipeline(file, device="cpu", placement="streamed").part("connectors").state_dict()
         torch.testing.assert_close(state, {name: scale * x for name, x in weights.items()}, rtol=0, atol=0)
+
+
+def test_ltx2s_gemma_and_vae_as_comfyui_holds_them(saved, tmp_path):
+    source = shutil.copytree(saved("2").folder, tmp_path / "source")
+    gemma, vae = base_weights(source, "text_encoder"), respelt(weights := base_weights(source, "vae"), LIGHTRICKS_VAE)
+    vae["per_channel_statistics.channel"] = torch.ones(4)
+    converted = single_file_utils.convert_ltx2_vae_to_diffusers(dict(vae))
+    torch.testing.assert_close(converted, weights, rtol=0, atol=0)
+    for name in ("model", "diffusion_pytorch_model"):  # The published folder has both, and a file outranks them.
+        (source / f"text_encoder/{name}.safetensors.index.json").write_text('{"weight_map": {"a": "absent"}}')
+    gemma = respelt(gemma, r".*language_model.(model.)? model.") | {"spiece_model": torch.ones(3, dtype=torch.uint8)}
+    files = {"text_encoder": write(tmp_path / "gemma", gemma), "vae": write(tmp_path / "vae", vae)}
+    options = {"device": "cpu", "model_options": {"variant": "distilled"}}
+    pipes = vcore.Pipeline(source, **files, **options), vcore.Pipeline(saved("2").folder, **options)
+    for part in ("text_encoder", "encoder", "decoder", "statistics"):
+        torch.testing.assert_close(*(pipe.part(part).state_dict() for pipe in pipes), rtol=0, atol=0)
 
 
 def test_minimax_as_comfyui_saves_it(folder, hub, tmp_path):

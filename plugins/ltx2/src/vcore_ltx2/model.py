@@ -156,16 +156,17 @@ class LTX2(Model):
         checkpoint, spec, options = self.checkpoint, self.spec, self.options
         naming: dict[str, Any] = {"names": names.DIT, "float32": FLOAT32, "other_names": names.OTHER_DITS}
         encoder, decoder = video.Encoder(checkpoint, options.vae_tiling), video.Decoder(checkpoint, options.vae_tiling)
+        of_encoder, of_decoder, of_statistics = names.video_vae(checkpoint)
         parts = {
             **text.parts(checkpoint, spec.connectors, runtime),
-            "encoder": Weights("vae", encoder, names.ENCODER, options.encoder_dtype(), video.FLOAT32),
+            "encoder": Weights("vae", encoder, of_encoder, options.encoder_dtype(), video.FLOAT32),
             "dit": Weights(spec.dit_folder, LTX2DiT(spec.dit), **naming),
-            "decoder": Weights("vae", decoder, names.DECODER, options.decoder_dtype(runtime), video.FLOAT32),
+            "decoder": Weights("vae", decoder, of_decoder, options.decoder_dtype(runtime), video.FLOAT32),
             **sound.parts(checkpoint),
         }
         if spec.refines:
             statistics = video.Statistics(spec.vae.latent_channels)
-            parts["statistics"] = Weights("vae", statistics, names.STATISTICS, torch.float32)
+            parts["statistics"] = Weights("vae", statistics, of_statistics, torch.float32)
             parts["upsampler"] = Weights("latent_upsampler", video.upsampler(checkpoint))
         if spec.refines and (source := spec.refiner_folder):
             dit = LTX2DiT(spec.dit)

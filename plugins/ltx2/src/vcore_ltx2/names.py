@@ -1,5 +1,6 @@
 """Our tensor names against diffusers', and against Lightricks', which ComfyUI keeps."""
 
+from vcore.checkpoint import Checkpoint
 from vcore.namemap import NameMap, Rule
 
 # Ours, diffusers' and Lightricks'.
@@ -85,3 +86,28 @@ BUNDLED_CONNECTORS = NameMap(
 _VAE = Rule("vae.{part}", "{part}")
 ENCODER, DECODER = NameMap(_VAE, unused=["decoder.*"]), NameMap(_VAE, unused=["encoder.*"])
 STATISTICS = NameMap(unused=["encoder.*", "decoder.*"])
+
+# Lightricks numbers a level's residual blocks and its resampler apart, with the middle block in the same sequence.
+_LEVELS = range(4)
+_HALVES = (
+    *(Rule(f"vae.encoder.down_blocks.{i}.resnets", f"encoder.down_blocks.{2 * i}.res_blocks") for i in _LEVELS),
+    *(Rule(f"vae.encoder.down_blocks.{i}.downsamplers.0", f"encoder.down_blocks.{2 * i + 1}") for i in _LEVELS),
+    Rule("vae.encoder.mid_block.resnets", "encoder.down_blocks.8.res_blocks"),
+    Rule("vae.decoder.mid_block.resnets", "decoder.up_blocks.0.res_blocks"),
+    *(Rule(f"vae.decoder.up_blocks.{i}.upsamplers.0", f"decoder.up_blocks.{2 * i + 1}") for i in _LEVELS),
+    *(Rule(f"vae.decoder.up_blocks.{i}.resnets", f"decoder.up_blocks.{2 * i + 2}.res_blocks") for i in _LEVELS),
+)
+_CHANNELS = "per_channel_statistics"
+
+
+def _original_vae(prefix: str, *unused: str) -> NameMap:
+    statistics = (Rule(f"{prefix}latents_{x}", f"{_CHANNELS}.{x}-of-means") for x in ("mean", "std"))
+    return NameMap(*_HALVES, *statistics, _VAE, unused=[*unused, f"{_CHANNELS}.channel", f"{_CHANNELS}.mean-of-stds*"])
+
+
+def video_vae(checkpoint: Checkpoint) -> tuple[NameMap, NameMap, NameMap]:
+    """For the encoder, the decoder and the statistics alone. A single file may have Lightricks' names."""
+    if "vae" not in checkpoint.single_files or f"{_CHANNELS}.std-of-means" not in checkpoint.tensors("vae"):
+        return ENCODER, DECODER, STATISTICS
+    statistics = _original_vae("", "encoder.*", "decoder.*")
+    return _original_vae("vae.", "decoder.*"), _original_vae("vae.", "encoder.*"), statistics

@@ -40,7 +40,8 @@ class _LanguageModel(Weights):
     def _own_shards(self, checkpoint: Checkpoint) -> list[str]:
         """LTX-2's folder has a second set under diffusers' file names. Its pipeline reads transformers', as we must."""
         index = f"{self.folder}/model.safetensors.index.json"
-        if not (checkpoint.has(index) and checkpoint.has(index.replace("/model.", "/diffusion_pytorch_model."))):
+        both = checkpoint.has(index) and checkpoint.has(index.replace("/model.", "/diffusion_pytorch_model."))
+        if not both or self.folder in checkpoint.single_files:
             return []
         shards = _Index.read(checkpoint, index).weight_map.values()
         return sorted({f"{self.folder}/{Path(shard).name}" for shard in shards})
