@@ -12,9 +12,10 @@ from diffusers import (
     LTX2Pipeline,
     LTX2TextConnectors,
     LTX2VideoTransformer3DModel,
+    LTX2Vocoder,
+    LTX2VocoderWithBWE,
 )
 from diffusers.models.latent_upscaler import LTX2LatentUpsamplerModel
-from diffusers.pipelines.ltx2.vocoder import LTX2Vocoder, LTX2VocoderWithBWE
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 _FIRST = {

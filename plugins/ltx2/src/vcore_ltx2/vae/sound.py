@@ -32,7 +32,7 @@ class AudioDecoder(nn.Module):
 
 
 def _build_vocoder(config: dict[str, Any]) -> Any:
-    from diffusers.pipelines.ltx2.vocoder import LTX2Vocoder, LTX2VocoderWithBWE
+    from diffusers import LTX2Vocoder, LTX2VocoderWithBWE
 
     kind: Any = LTX2VocoderWithBWE if config.get("_class_name") == "LTX2VocoderWithBWE" else LTX2Vocoder
     return kind.from_config(config)
