@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -23,3 +26,14 @@ def test_it_is_as_exact_as_pytorchs_kernel_for_any_length_and_size_of_logits(dty
     assert ours <= 2 * theirs + 1e-6
     assert dense_attention(q.requires_grad_(), k, v).requires_grad
     assert len(calls) == hopper.available(q.device)
+
+
+@pytest.mark.gpu
+def test_other_code_keeps_the_kernel_that_pytorch_would_choose():
+    def choice(before):
+        program = "import torch, vcore.dense; x = torch.ones(1, 64, 64, 64, device='cuda').bfloat16(); "
+        return subprocess.check_output(
+            [sys.executable, "-c", f"{program}{before}; print(torch._fused_sdp_choice(x, x, x))"]
+        )
+
+    assert choice("vcore.dense.dense_attention(x, x, x)") == choice("pass")

@@ -1,5 +1,6 @@
 """Exact attention on the fastest kernel for the device: PyTorch's, or for inference on Hopper our own."""
 
+import functools
 from typing import Literal
 
 import torch
@@ -29,6 +30,13 @@ def _preference(device: torch.device) -> list[SDPBackend]:
     return [*first, efficient, SDPBackend.MATH]
 
 
+@functools.cache
+def _settle_default(device: torch.device) -> None:
+    """PyTorch orders its kernels at its first choice, and leaving `sdpa_kernel` would undo that for all other code."""
+    x = torch.empty(1, 1, 8, 8, device=device)
+    torch._fused_sdp_choice(x, x, x)
+
+
 def _suits_hopper(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
     return dtype in (torch.bfloat16, torch.float16) and head_dim == 128 and hopper.available(device)
 
@@ -41,8 +49,9 @@ def dense_attention(q: Tensor, k: Tensor, v: Tensor, kernel: str = "auto") -> Te
     if kernel == "auto" and not traced and alike and q.numel() and _suits_hopper(q.device, q.dtype, q.shape[-1]):
         return on_hopper.dense(q, k, v)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    if not q.is_cuda:
+    if not q.is_cuda or torch.compiler.is_compiling():
         return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+    _settle_default(q.device)
     with sdpa_kernel(_preference(q.device), set_priority=True):
         return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
 
