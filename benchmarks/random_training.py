@@ -76,9 +76,10 @@ def steps(settings: Mapping[str, Any], timed: int = 3) -> Steps:
             trainer.step(parts)
             job.runtime.synchronize()
             times.append(time.perf_counter() - start)
-    print(f"{job.fit}; {trainer.recomputation.spared} blocks not recomputed; steps of {times} s")
+    spared = min(trainer.recomputation.spared, len(job.lead.part.named_blocks()))
+    print(f"{job.fit}; {spared} blocks not recomputed; steps of {times} s")
     peaks = torch.cuda.max_memory_allocated() / GIB, process_peak()
-    return Steps(statistics.median(times[2:]), times[0], *peaks, trainer.recomputation.spared, job.fit.streamed_blocks)
+    return Steps(statistics.median(times[2:]), times[0], *peaks, spared, job.fit.streamed_blocks)
 
 
 @torch.enable_grad()

@@ -14,11 +14,13 @@ import torch
 import vcore
 from benchmarks.full_size import write_pooled
 from benchmarks.harness import GIB, Row, process_peak
+from vcore import memory
 from vcore_train.config import Config
 from vcore_train.data.columns import to_cells
 from vcore_train.job import Job
 from vcore_train.trainer import Trainer
 
+# What an 80 GB card gives to a process. A larger one is held to it.
 CARD_GIB = 79
 
 
@@ -46,15 +48,17 @@ def two_steps(title: str, model: Path, row: Mapping[str, tuple[int, ...]], **set
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
-    trainer = Trainer(job := Job(Config.parse(given, title)))
-    first, second = trainer.batches.of(range(1, 3))
-    yield Row(f"{title}: loading", "s", time.perf_counter() - start)
+    job = Job(Config.parse({**given, "max_memory": CARD_GIB}, title))
     print(job.fit)
-    for name, parts in (("first step", first), ("second step", second)):
-        start = time.perf_counter()
-        trainer.step(parts)  # It refuses a loss or a gradient that is not finite.
-        job.runtime.synchronize()
-        yield Row(f"{title}: {name}", "s", time.perf_counter() - start)
+    with memory.limited(job.runtime.device, CARD_GIB * GIB - memory.overhead(job.runtime.device)):
+        trainer = Trainer(job)
+        first, second = trainer.batches.of(range(1, 3))
+        yield Row(f"{title}: loading", "s", time.perf_counter() - start)
+        for name, parts in (("first step", first), ("second step", second)):
+            start = time.perf_counter()
+            trainer.step(parts)  # It refuses a loss or a gradient that is not finite.
+            job.runtime.synchronize()
+            yield Row(f"{title}: {name}", "s", time.perf_counter() - start)
     if on_gpu:
         yield Row(f"{title}: peak of allocated memory", "GiB", torch.cuda.max_memory_allocated() / GIB)
         yield Row(f"{title}: peak of the card's memory", "GiB", process_peak(), limit=CARD_GIB)
