@@ -53,6 +53,15 @@ def test_cross_attention_counts_the_last_key_many_times(dtype, dim, keys, repeat
     assert error(layer(q, k, v, repeats), spelt_out.transpose(1, 2)) < 100 * torch.finfo(dtype).eps
 
 
+def test_cross_attention_of_many_queries_has_the_right_gradients(dtype):
+    inputs = [randn(2, tokens, 2, 16, dtype=dtype).requires_grad_() for tokens in (4104, 5, 5)]
+    (q, k, v), index = (x.double().transpose(1, 2) for x in inputs), torch.arange(8).clamp_max(4)
+    exact = F.scaled_dot_product_attention(q, k[:, :, index], v[:, :, index]).transpose(1, 2)
+    ours, weights = CrossAttention(2, 16)(*inputs, 4), randn(*exact.shape)
+    found, expected = ([y, *torch.autograd.grad((y * weights).sum(), inputs)] for y in (ours, exact))
+    assert max(map(error, found, expected)) < 20 * torch.finfo(dtype).eps
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("bias", [True, False])
 def test_feed_forward(dtype, bias):

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 __all__ = ["AddNorm", "CrossAttention", "FeedForward", "Fusable", "Gate", "HeadNorm", "PerHeadNorm", "fuse"]
 
+_QUERY_PIECES = 8
+
 
 class Fusable(nn.Module):
     """A layer with a fused kernel. The kernels have no gradients, so training always takes the PyTorch path."""
@@ -188,8 +190,13 @@ class CrossAttention(Fusable):
         elif repeats > 1:
             # PyTorch wants the bias in the inputs' precision, where the logarithm would be off by up to 1.6%.
             k, v = (torch.cat([x, x[:, -1:].expand(-1, repeats - 1, -1, -1)], 1) for x in (k, v))
+        batch, tokens, heads, _ = shape = q.shape
+        # PyTorch's backward pass shares its work out by heads and keys, and so few would leave most of a GPU idle.
+        if q.requires_grad and batch * heads <= 24 and tokens >= 4096 and tokens % _QUERY_PIECES == 0:
+            q = q.unflatten(1, (_QUERY_PIECES, -1)).flatten(0, 1)
+            k, v = (x.repeat_interleave(_QUERY_PIECES, 0) for x in (k, v))
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2)
+        return F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).reshape(shape)
 
     def warm_up(self, device: torch.device, dtype: torch.dtype) -> None:
         from vcore.layers import _triton
