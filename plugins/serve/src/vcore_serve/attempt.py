@@ -29,6 +29,8 @@ _THUMBNAIL = 640, 640
 DECODING_SHARE = 0.2
 # Previews come this far apart, and take at most a tenth of the time.
 _PREVIEW_SECONDS, _PREVIEW_PATIENCE = 0.4, 9
+# On a busy disk, the queue has taken half of this to bring a job.
+_FETCHING_SECONDS = 1.0
 
 
 def _in_8_bits(frame: Frames) -> Frames:
@@ -46,8 +48,19 @@ def describe_failure(error: BaseException) -> dict[str, str]:
 
 
 class Attempt:
-    def __init__(self, job: Job, jobs: Jobs, folder: Path, previewer: Previewer, decoding_share: float) -> None:
+    """`nearly_done` is called, perhaps more than once, when it is time to fetch the next job."""
+
+    def __init__(
+        self,
+        job: Job,
+        jobs: Jobs,
+        folder: Path,
+        previewer: Previewer,
+        decoding_share: float,
+        nearly_done: Callable[[], None],
+    ) -> None:
         self.job, self._jobs, self._folder, self._previewer = job, jobs, folder, previewer
+        self._nearly_done = nearly_done
         self.decoding_share, self.wanted = decoding_share, True
         self._chunks: queue.SimpleQueue[Frames | None] = queue.SimpleQueue()
         self._failure: dict[str, str] | None = None
@@ -65,6 +78,8 @@ class Attempt:
 
     def _estimate(self) -> None:
         self._finish = self._started + (time.monotonic() - self._started) / self._advance()
+        if self._finish - time.monotonic() < _FETCHING_SECONDS:
+            self._nearly_done()
 
     def watch(self, progress: Progress) -> bool:
         """The pipeline's callback."""
@@ -74,9 +89,9 @@ class Attempt:
         elif progress.latents is not None and progress.done:
             self._latents, self._last_step = progress.latents, now
             self._denoised = max(self._denoised, progress.done / progress.total)
-            self._estimate()
             if now >= self._preview_due:
                 self._draw(progress.latents)
+            self._estimate()
         return self.wanted
 
     def _draw(self, latents: Tensor) -> None:
@@ -99,14 +114,13 @@ class Attempt:
             values |= {"preview": to_webp(draw(), seconds), "previews": self._previews}
         self.wanted = self._jobs.report(self.job, **values)
 
-    def make(self, stream: Stream, nearly_done: Callable[[], None]) -> None:
+    def make(self, stream: Stream) -> None:
         """Hand all frames to `store`."""
         count, total = 0, stream.settings["num_frames"]
         for chunk in stream:
             self._chunks.put(chunk)
             if count <= total // 2 < count + len(chunk):
                 self._thumbnail = _in_8_bits(chunk[total // 2 - count])
-                nearly_done()
             count += len(chunk)
             self._decoded = min(count / total, 1)
             self._estimate()

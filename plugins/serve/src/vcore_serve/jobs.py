@@ -90,10 +90,14 @@ class Jobs:
             url = sa.make_url(settings.database).set(drivername="postgresql+psycopg")
             self._now = sa.literal_column("extract(epoch from now())", sa.Double)
             self.engine = sa.create_engine(url, pool_pre_ping=True, connect_args={"connect_timeout": 10})
+            self._quick = self.engine
         else:
             url = sa.URL.create("sqlite", database=str(settings.data / "jobs.sqlite"))
             self._now = sa.literal_column("((julianday('now') - 2440587.5) * 86400)", sa.Double)
-            self.engine = sa.create_engine(url, connect_args={"timeout": 30, "isolation_level": "IMMEDIATE"})
+            options = {"timeout": 30, "isolation_level": "IMMEDIATE"}
+            self.engine, self._quick = (sa.create_engine(url, connect_args=options) for _ in range(2))
+            # Claims and progress do not wait for the disk. If a power cut loses them, the job is simply still queued.
+            sa.event.listen(self._quick, "connect", lambda db, _: db.execute("PRAGMA synchronous=NORMAL"))
         self.url = url.render_as_string(hide_password=False)
         try:
             self._set_up(url)
@@ -127,13 +131,15 @@ class Jobs:
     def close(self) -> None:
         self._queue.destroy()
         self.engine.dispose()
+        self._quick.dispose()
 
     def _rows(self, statement: sa.Executable) -> Sequence[Job]:
         with self.engine.begin() as db:
             return db.execute(statement).all()
 
-    def _change(self, *where: sa.ColumnElement[bool], **values: Any) -> Job | None:
-        return next(iter(self._rows(jobs.update().where(*where).values(values).returning(*_COLUMNS))), None)
+    def _change(self, *where: sa.ColumnElement[bool], durable: bool = True, **values: Any) -> Job | None:
+        with (self.engine if durable else self._quick).begin() as db:
+            return db.execute(jobs.update().where(*where).values(values).returning(*_COLUMNS)).one_or_none()
 
     def _enqueue(self, db: sa.Connection, job: Job) -> None:
         """A job that starts again keeps its place."""
@@ -214,12 +220,12 @@ class Jobs:
 
     def claim(self, id: str, worker: str) -> Job | None:
         values = {"status": RUNNING, "worker": worker, "attempts": jobs.c.attempts + 1}
-        return self._change(jobs.c.id == id, jobs.c.status == QUEUED, **values)
+        return self._change(jobs.c.id == id, jobs.c.status == QUEUED, durable=False, **values)
 
     def report(self, job: Job, **values: Any) -> bool:
         """False if the job was deleted, or given to another worker."""
         own = jobs.c.id == job.id, jobs.c.attempts == job.attempts, jobs.c.status == RUNNING
-        return self._change(*own, **values) is not None
+        return self._change(*own, durable=False, **values) is not None
 
     def end(self, job: Job, status: str, **values: Any) -> bool:
         """As `report`. It may be repeated, when the database's answer was lost."""

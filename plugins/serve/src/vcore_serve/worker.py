@@ -171,13 +171,13 @@ class Worker(Rank):
 
     def _make(self, job: Job, ticket: Ticket) -> None:
         previewer, share = self._previewers[job.model], self._decoding_shares[job.model]
-        attempt, stream = Attempt(job, self._jobs, self.folder(job), previewer, share), None
+        # The next job is fetched near the end, and not sooner, since an idle worker might be better for it.
+        attempt, stream = Attempt(job, self._jobs, self.folder(job), previewer, share, ticket.used.set), None
         started, starting = time.monotonic(), Future[Any]()
         self._attempts[self._encoders.submit(lambda: attempt.store(starting.result()))] = attempt
         try:
             starting.set_result(stream := self.pipe(job.model).stream(self.request(job), callback=attempt.watch))
-            # The next job is fetched meanwhile, and not sooner, since an idle worker might be better for it.
-            attempt.make(stream, nearly_done=ticket.used.set)
+            attempt.make(stream)
             self._decoding_shares[job.model] = attempt.decoding_share
             say(f"{job.id}: made in {time.monotonic() - started:.1f} s")
         except BaseException as error:
