@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 import vcore
 from benchmarks import full_size
 from benchmarks.dit import SIZE
-from benchmarks.harness import Bench, Row, process_peak
+from benchmarks.harness import CARD_GIB, Bench, Row, process_peak
 from tests.wan.tiny import save_pipeline
 from vcore.stage import Progress
 
@@ -66,7 +66,7 @@ def write_q4_k(path: Path, shapes: dict[str, tuple[int, ...]]) -> Path:
     return path
 
 
-def run(folder: Path, **options: Any) -> dict[str, float]:
+def run(folder: Path, max_memory: int = CARD_GIB, **options: Any) -> dict[str, float]:
     """One request, after a shorter one. The forward is the quickest of those that follow another."""
     picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (480, 832, 3), np.uint8))
     settings, ends = {**LIGHTNING, **SIZE, "image": picture, "seed": 0}, []
@@ -78,9 +78,9 @@ def run(folder: Path, **options: Any) -> dict[str, float]:
 
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    with vcore.Pipeline(folder, **options) as pipe:
+    with vcore.Pipeline(folder, max_memory=max_memory, **options) as pipe:
         pipe.load_weights(pipe.request("a red ball", **settings))
-        if "max_memory" not in options:
+        if max_memory == CARD_GIB:
             pipe.generate("a red ball", **settings | {"num_frames": 9})
         start = time.perf_counter()
         video = pipe.generate("a blue cube", callback=note, **settings)

@@ -15,6 +15,8 @@ import vcore
 from benchmarks.random_wan import save_checkpoint
 
 GIB = 2**30
+# What an 80 GB card gives to a process. Suites that are about such a card hold a larger one to it.
+CARD_GIB = 79
 
 
 @dataclass(frozen=True)

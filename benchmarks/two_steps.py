@@ -13,15 +13,12 @@ import torch
 
 import vcore
 from benchmarks.full_size import write_pooled
-from benchmarks.harness import GIB, Row, process_peak
+from benchmarks.harness import CARD_GIB, GIB, Row, process_peak
 from vcore import memory
 from vcore_train.config import Config
 from vcore_train.data.columns import to_cells
 from vcore_train.job import Job
 from vcore_train.trainer import Trainer
-
-# What an 80 GB card gives to a process. A larger one is held to it.
-CARD_GIB = 79
 
 
 def enlarge_dit(folder: Path, changes: Mapping[str, Any]) -> Path:

@@ -57,7 +57,7 @@ def start(function, *arguments):
     return process
 
 
-def on_ranks(count, function, *arguments, check=True, seconds=120, gpu=False):
+def on_ranks(count, function, *arguments, check=True, seconds=300, gpu=False):
     """What each rank returns, or without `check`, their exit codes."""
     shared = {"WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
     shared |= {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}

@@ -52,7 +52,7 @@ def test_two_ranks_that_share_layers_or_low_bits_agree_with_one_in_bfloat16(step
     exact = {name: (plain | {"model": x.get("model")}, settings, {}) for name, (x, settings, _) in cases.items()}
     exact["vsa, streamed"][0]["attention"] = "vsa"
     exact, alone = work.denoise(exact), work.denoise(cases)
-    for name, (latents, *_) in on_ranks(2, work.sharing_one_gpu, work.denoise, cases, gpu=True, seconds=300)[1].items():
+    for name, (latents, *_) in on_ranks(2, work.sharing_one_gpu, work.denoise, cases, gpu=True)[1].items():
         assert error(latents, exact[name][0]) < max(2 * error(alone[name][0], exact[name][0]), 0.02), name
 
 
