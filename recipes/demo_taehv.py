@@ -1,6 +1,6 @@
 """Trains the demo's tiny decoder to imitate its VAE: `python recipes/demo_taehv.py taedemo.safetensors`.
 
-It takes about 14 minutes on one CPU core that has bfloat16 instructions.
+It takes about 14 minutes on one CPU core that has bfloat16 instructions. Without them, `--no-bfloat16` is quicker.
 """
 
 import itertools
@@ -25,9 +25,13 @@ CROPS = ((6, 3, 6), (3, 4, 8), (2, 9, 6), (6, 3, 6), (1, 3, 16))
 Pair = tuple[Tensor, Tensor]
 
 
-def make_pairs(count: int) -> list[Pair]:
+def make_pairs(count: int, bfloat16: bool) -> list[Pair]:
     """Latents [channels, frames, h, w] that the demo samples, each with its VAE's uint8 frames."""
-    pipe, rng, pairs = vcore.load("demo", device="cpu", dtype="bfloat16"), random.Random(0), []
+    pipe, rng, pairs = (
+        vcore.load("demo", device="cpu", dtype="bfloat16" if bfloat16 else "float32"),
+        random.Random(0),
+        [],
+    )
     for seed, scene in enumerate(shuffled_scenes(PLACES)[:count]):
         video = pipe.generate(scene.caption(rng), seed=seed, num_inference_steps=4 + seed % 3)
         pairs.append((video.latents[0].float(), torch.from_numpy(video.frames)))
@@ -45,7 +49,7 @@ def crop(pair: Pair, length: int, side: int, rng: random.Random) -> Pair:
     return latents[:, t : t + length, y : y + side, x : x + side], pixels[:, :, space * x : space * (x + side)] / 255
 
 
-def train(pairs: list[Pair], steps: int) -> NaiveDecoder:
+def train(pairs: list[Pair], steps: int, bfloat16: bool) -> NaiveDecoder:
     torch.manual_seed(0)
     decoder, rng = NaiveDecoder(LAYOUT), random.Random(0)
     with torch.no_grad():
@@ -64,7 +68,7 @@ def train(pairs: list[Pair], steps: int) -> NaiveDecoder:
     for step, (batch, length, side) in zip(range(steps), itertools.cycle(CROPS)):
         crops = [crop(pair, length, side, rng) for pair in rng.choices(pairs, k=batch)]
         latents, frames = map(torch.stack, zip(*crops, strict=True))
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
             error = decoder(latents).float() - frames
         loss = error.square().mean().sqrt()
         decoder.zero_grad()
@@ -78,11 +82,11 @@ def train(pairs: list[Pair], steps: int) -> NaiveDecoder:
     return decoder
 
 
-def main(output: Path, clips: int = 64, steps: int = 4000) -> None:
+def main(output: Path, clips: int = 64, steps: int = 4000, bfloat16: bool = True) -> None:
     if output.exists():
         raise typer.BadParameter(f"{output} exists")
     torch.set_num_threads(1)
-    write_tensors(output, train(make_pairs(clips), steps).half().state_dict())
+    write_tensors(output, train(make_pairs(clips, bfloat16), steps, bfloat16).half().state_dict())
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 import sys
@@ -21,6 +22,10 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection of garbage would walk all that the tests have imported.
 
 
 def pytest_runtest_setup(item):

@@ -20,5 +20,5 @@ def test_it_shows_what_the_vae_does():
 
 def test_the_recipe_trains_another_of_its_layout(tmp_path):
     recipe, output = Path(__file__).parents[2] / "recipes/demo_taehv.py", tmp_path / "again.safetensors"
-    subprocess.run([sys.executable, recipe, output, "--clips", "1", "--steps", "2"], check=True)
+    subprocess.run([sys.executable, recipe, output, "--clips", "1", "--steps", "2", "--no-bfloat16"], check=True)
     assert read_decoder(output)[0] == read_decoder(DECODER)[0]
