@@ -24,8 +24,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Or each collection of garbage would walk all that the tests have imported.
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_imports():
+    """Or each collection of garbage would walk all that earlier tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -13,6 +13,10 @@ SMALL = {"height": 32, "width": 48, "num_frames": 5, "num_inference_steps": 2, "
 SMALL_FLAGS = ["--height", 32, "--width", 48, "--num-frames", 5, "--steps", 2, "--device", "cpu"]
 
 
+def as_flags(settings):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+
+
 def error(actual, expected):
     """Relative L2."""
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()

@@ -1,4 +1,4 @@
-"""Runs Triton kernels on the CPU, without two costs that more than double its interpreter's time."""
+"""Runs Triton kernels on the CPU, without three costs that more than double its interpreter's time."""
 
 import contextlib
 import os
@@ -11,6 +11,14 @@ def enable():
 
         # Overflow checks are computed for every integer operation, but asserted only in debug mode.
         object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
+        convert, converted = interpreter._get_np_dtype, {}  # It builds its table anew at each call.
+
+        def convert_once(dtype):
+            return (
+                converted[dtype.name] if dtype.name in converted else converted.setdefault(dtype.name, convert(dtype))
+            )
+
+        interpreter._get_np_dtype = convert_once
         patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
         def patch_once_a_launch(function):

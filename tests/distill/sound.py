@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.helpers import as_flags
 from tests.ltx2 import tiny as ltx2
 from tests.minimax import tiny as minimax
 from tests.train.sets import noise
@@ -26,9 +27,12 @@ def tone(seconds, rate=8000):
 
 def prepared(family, folder):
     model, size = folder / "model", SIZES[family]
-    minimax.save_pipeline(model) if family == "h3" else ltx2.save_pipeline(model, distilled=False)
+    if family == "h3":
+        minimax.save_pipeline(model, **minimax.SMALL_VOCODER)
+    else:
+        ltx2.save_pipeline(model, distilled=False)
     for number, sound in enumerate((tone(1), None)):
         write_clip(folder / f"clips/{number}.mp4", noise(size["num_frames"], 32, 64, number), sound)
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (size | {"device": "cpu"}).items()]
+    flags = as_flags(size | {"device": "cpu"})
     main(["prepare", str(folder / "clips"), "-m", str(model), "-o", str(folder / "set"), *flags])
     return model, folder / "set"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import vcore
-from tests.helpers import error
+from tests.helpers import as_flags, error
 from tests.train import runs
 from tests.train.sets import open_set
 from vcore.cli import main
@@ -25,21 +25,8 @@ TRAJECTORY = {"height": 32, "width": 48, "num_frames": 9, "flow_shift": 3, "guid
 
 def write_trajectories(model, folder):
     (prompts := folder.with_suffix(".txt")).write_text("a ball\na red cube\n")
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in TRAJECTORY.items()]
-    main(
-        [
-            "prepare",
-            str(prompts),
-            "-m",
-            str(model),
-            "-o",
-            str(folder),
-            "--trajectories",
-            "--steps=4",
-            "--device=cpu",
-            *flags,
-        ]
-    )
+    flags = as_flags(TRAJECTORY | {"steps": 4, "device": "cpu"})
+    main(["prepare", str(prompts), "-m", str(model), "-o", str(folder), "--trajectories", *flags])
     return folder
 
 

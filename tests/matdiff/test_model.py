@@ -9,7 +9,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import vcore
-from tests.helpers import error, levels_apart
+from tests.helpers import as_flags, error, levels_apart
 from tests.matdiff import meshes, tiny
 from vcore.errors import VcoreError
 from vcore.testing import check_model
@@ -19,7 +19,7 @@ from vcore_matdiff.geometry.mesh import read_mesh
 from vcore_matdiff.geometry.views import Views
 
 QUICK = {**tiny.SIZE, "num_inference_steps": 2, "texture_size": 32, "seed": 1}
-FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in QUICK.items()] + ["--device=cpu"]
+FLAGS = as_flags(QUICK | {"device": "cpu"})
 
 
 def diffusers_images(base, count, kind, **settings):

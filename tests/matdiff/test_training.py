@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 import vcore
-from tests.helpers import error
+from tests.helpers import as_flags, error
 from tests.matdiff import meshes, tiny
 from tests.train.runs import metrics, weights
 from tests.train.sets import open_set, skipped
@@ -18,7 +18,7 @@ from vcore_matdiff.training import ALBEDO, material_of
 from vcore_train.config_file import load_config
 
 RECIPES = Path(__file__).parents[2] / "recipes/matdiff"
-FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in tiny.SIZE.items()] + ["--device=cpu"]
+FLAGS = as_flags(tiny.SIZE | {"device": "cpu"})
 SHORT = ["batch_size=2", "optimizer.lr=1e-3", "optimizer.warmup_steps=0", "checkpoints.every=0"]
 
 

@@ -53,6 +53,8 @@ AUDIO = {
     "latents_mean": [0.1, -0.2, 0.3, 0.0, 0.2, -0.1],
     "latents_std": [1.5, 0.8, 1.1, 1.3, 0.9, 1.2],
 }
+# Building the usual vocoder takes most of a tiny pipeline's time. MiniMax's own layout cannot describe another.
+SMALL_VOCODER = {"resblock_kernel_sizes": (3,), "resblock_dilation_sizes": ((3,),)}
 SPECIAL = ["<|endoftext|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 CLIP_PIXELS = {"shortest_edge": 1024, "longest_edge": 1 << 20}
 FASTH3 = {
@@ -94,7 +96,7 @@ def make_text_encoder(tokenizer):
     return randomised(Qwen3VLForConditionalGeneration(Qwen3VLConfig(text_config=text, vision_config=vision, **ids)))
 
 
-def save_pipeline(folder):
+def save_pipeline(folder, **audio):
     torch.manual_seed(0)
     folder, tokenizer = Path(folder), make_tokenizer()
     halves = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
@@ -105,7 +107,7 @@ def save_pipeline(folder):
         "transformer": randomised(MiniMaxH3Transformer3DModel(**DIT)),
         "transformer_ref": randomised(MiniMaxH3Transformer3DModel(**DIT)),
         "vae": randomised(AutoencoderKLMiniMaxH3(**VAE)),
-        "audio_vae": randomised(AutoencoderKLMiniMaxH3Audio(**AUDIO)),
+        "audio_vae": randomised(AutoencoderKLMiniMaxH3Audio(**AUDIO, **audio)),
         "scheduler": MiniMaxH3Scheduler(shift=12.0),
         "audio_scheduler": MiniMaxH3Scheduler(shift=3.0),
     }

@@ -5,9 +5,9 @@ import pytest
 
 @pytest.fixture(scope="session")
 def minimax(tmp_path_factory):
-    from tests.minimax.tiny import save_pipeline
+    from tests.minimax.tiny import SMALL_VOCODER, save_pipeline
 
-    return save_pipeline(tmp_path_factory.mktemp("minimax"))
+    return save_pipeline(tmp_path_factory.mktemp("minimax"), **SMALL_VOCODER)
 
 
 @pytest.fixture(scope="session")
