@@ -31,6 +31,10 @@ def _frozen_imports():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton's bindings would report them as leaks.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -14,9 +14,9 @@ def enable():
         convert, converted = interpreter._get_np_dtype, {}  # It builds its table anew at each call.
 
         def convert_once(dtype):
-            return (
-                converted[dtype.name] if dtype.name in converted else converted.setdefault(dtype.name, convert(dtype))
-            )
+            if dtype.name not in converted:
+                converted[dtype.name] = convert(dtype)
+            return converted[dtype.name]
 
         interpreter._get_np_dtype = convert_once
         patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()

@@ -1,7 +1,9 @@
 """MiniMax-H3's text encoder and VAEs as ComfyUI's files hold them. Nothing here comes from vcore's maps."""
 
+import json
 import re
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -15,7 +17,9 @@ from tests.lora.files import base_weights
 from tests.minimax.test_files import original_vae
 from tests.minimax.tiny import AUDIO, SIZE, VAE
 from tests.quant.files import comfy_layer, mark
+from vcore._engine.latents import Undecoded
 from vcore.checkpoint import Checkpoint
+from vcore.errors import OutOfMemory
 from vcore.runtime import Runtime
 from vcore_minimax.spec import AudioConfig
 from vcore_minimax.vae import audio
@@ -105,3 +109,14 @@ def test_a_wrong_file_is_refused_by_name(folder, tensors, tmp_path, part, given,
     file = write(tmp_path / "given", tensors[given] | changes)
     with pytest.raises(vcore.VcoreError, match=message):
         vcore.load(folder, device="cpu", **{part: file})
+
+
+def test_saved_latents_are_decoded_with_the_audio_vae_that_they_name(folder, tensors, tmp_path, cli):
+    file = write(tmp_path / "sound.safetensors", tensors["audio_vae"])
+    pipe = vcore.Pipeline(folder, device="cpu", audio_vae=file)
+    settings = pipe.describe(request := pipe.request("a fox", **SMALLEST))
+    Undecoded(pipe.denoise(request), str(folder), settings).save(OutOfMemory("full"), tmp_path / "a")
+    command = "decode", *tmp_path.glob("a*.safetensors"), "--device", "cpu", "-o", "a.mp4"
+    assert cli(*command)[0] == 0
+    with av.open("a.mp4") as video:
+        assert video.streams.audio and json.loads(video.metadata["comment"])["audio_vae"] == settings["audio_vae"]

@@ -66,7 +66,7 @@ _workers = sa.Table(
     sa.Column("port", sa.Integer),
 )
 _COLUMNS = [column for column in jobs.c if column.name != "preview"]
-_IDLE = {"stage": None, "seconds_left": None, "preview": None}
+_IDLE: dict[str, Any] = {"stage": None, "seconds_left": None, "preview": None}
 
 
 def new_id() -> str:
