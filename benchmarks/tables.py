@@ -16,7 +16,7 @@ RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 MARKED = re.compile(r"^<!--(\w+)-->\n.*?^<!--/\1-->$", re.M | re.S)
 # These name their rows "case: measure", and get a column for each case, or a row if the cases are many.
-BY_CASE = ("memory", "training", "lossy", "learning", "learning_causal")
+BY_CASE = ("memory", "lossy", "learning", "learning_causal")
 
 Json = Mapping[str, Any]
 

@@ -23,12 +23,12 @@ STEPS, WARM_UP, TOKENS, PEAK_FLOPS = 6, 2, 21 * 30 * 52, 989e12
 LORA_CAP_GIB = 10
 
 
-def model_flops(sparsity: float) -> float:
-    """A forward pass and twice that for the backward one. Recomputation does not count, nor do skipped tiles."""
+def model_flops() -> float:
+    """A forward pass and twice that for the backward one. Recomputation does not count."""
     dit = full_size.DIT
     width = 128 * dit["num_attention_heads"]
-    linear = width * ((7 if sparsity else 6) * width + 2 * dit["ffn_dim"])
-    return 3 * dit["num_layers"] * TOKENS * (2 * linear + 4 * width * ((1 - sparsity) * TOKENS + 512))
+    linear = width * (6 * width + 2 * dit["ffn_dim"])
+    return 3 * dit["num_layers"] * TOKENS * (2 * linear + 4 * width * (TOKENS + 512))
 
 
 def prepare(model: Path, folder: Path, clips: int = STEPS) -> Path:
@@ -72,15 +72,14 @@ def measure(bench: Bench) -> Iterator[Row]:
     config = prepare(full_size.wan(bench.scratch / "wan1.3b"), bench.scratch / "training")
     gc.collect()
     theirs, their_peak = peer_step(full_size.DIT, (16, 21, 60, 104))
-    for name, sparsity, target in (("Dense", 0, 1.3), ("VSA at 0.9", 0.9, 3.1)):
-        lines = train(config, *(["attention=vsa", f"attention.sparsity={sparsity}"] if sparsity else []))
-        seconds = statistics.median(line["step_seconds"] for line in lines[WARM_UP:])
-        waiting = statistics.mean(line["data_seconds"] for line in lines[WARM_UP:])
-        yield Row(f"{name}: step", "s", seconds, theirs, target)
-        yield Row(f"{name}: first step, with any compiling", "s", lines[0]["step_seconds"])
-        yield Row(f"{name}: MFU", "%", 100 * model_flops(sparsity) / seconds / PEAK_FLOPS)
-        yield Row(f"{name}: peak of allocated memory", "GiB", lines[-1]["peak_memory_gib"], their_peak)
-        yield Row(f"{name}: share of the time that goes to fetching data", "%", 100 * waiting / seconds, limit=2)
+    lines = train(config)
+    seconds = statistics.median(line["step_seconds"] for line in lines[WARM_UP:])
+    waiting = statistics.mean(line["data_seconds"] for line in lines[WARM_UP:])
+    yield Row("Dense: step", "s", seconds, theirs, target=1.3)
+    yield Row("Dense: first step, with any compiling", "s", lines[0]["step_seconds"])
+    yield Row("Dense: MFU", "%", 100 * model_flops() / seconds / PEAK_FLOPS)
+    yield Row("Dense: peak of allocated memory", "GiB", lines[-1]["peak_memory_gib"], their_peak)
+    yield Row("Dense: share of the time that goes to fetching data", "%", 100 * waiting / seconds, limit=2)
 
     yield Row("Largest error of a compiled gradient against the eager one", "", compiled_error(config), limit=0.1)
 
