@@ -58,7 +58,7 @@ def test_a_report_is_filed_without_its_failed_suites(file):
 
 def test_no_row_is_lost_among_cases(file):
     names = [f"{case}: {measure}" for case in "AB" for measure in ("one", "two", "three")] + ["A: own", "C: one", "D"]
-    page = file(report(training=[Row(name, "s", 701 + number) for number, name in enumerate(names)]))
+    page = file(report(memory=[Row(name, "s", 701 + number) for number, name in enumerate(names)]))
     assert "| Measure | A | B |" in page and "| Two | 702 s | 705 s |" in page
     assert [page.count(f" {701 + number} s ") for number in range(len(names))] == [1] * len(names)
 
