@@ -104,9 +104,9 @@ def fasth3(folder: Path) -> Iterator[Row]:
     scale = {"steps": 1500, "batch_size": 2, "micro_batch_size": None, "sp_size": None, "validation": None}
     student = train(folder / "fasth3", extends=RECIPES / "fasth3.yaml", **base, **scale, **RATES)
     teacher = sampled(folder / "h3", base["model"], 10_000)
-    after, steps = sampled(folder / "fasth3", student), vcore.Pipeline(student).defaults().sigmas
+    after, exported = sampled(folder / "fasth3", student), vcore.Pipeline(student)
+    steps, sparsity = exported.defaults().sigmas, exported.attention[1].options.sparsity
     before = sampled(folder / "h3-4", base["model"], sigmas=steps)
-    sparsity = vcore.Pipeline(student).attention[1].options.sparsity
     vsa = {"attention": "vsa", "attention_options": {"sparsity": sparsity}}
     sparse = sampled(folder / "h3-4-vsa", base["model"], load=vsa, sigmas=steps)
     for name in teacher:

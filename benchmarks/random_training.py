@@ -17,7 +17,6 @@ from peft import LoraConfig
 from benchmarks import full_size
 from benchmarks.harness import GIB, process_peak, race
 from tests.train.sets import fastvideo_row, floats, write_rows
-from vcore import memory
 from vcore.namemap import Piece
 from vcore_demo import FOLDER
 from vcore_train.config import Config
@@ -67,8 +66,7 @@ def _afresh() -> None:
 def steps(settings: Mapping[str, Any], timed: int = 3) -> Steps:
     _afresh()
     job, times = Job(Config.parse(settings, "the benchmark")), []
-    device, cap = job.runtime.device, job.config.memory_cap
-    with memory.limited(device, cap and cap - memory.overhead(device)):
+    with job.within_cap():
         with mock.patch("vcore.transform.load_weights", _draw):
             trainer = Trainer(job)
         for parts in trainer.batches.of(range(1, timed + 3)):

@@ -14,7 +14,6 @@ import torch
 import vcore
 from benchmarks.full_size import write_pooled
 from benchmarks.harness import CARD_GIB, GIB, Row, process_peak
-from vcore import memory
 from vcore_train.config import Config
 from vcore_train.data.columns import to_cells
 from vcore_train.job import Job
@@ -47,7 +46,7 @@ def two_steps(title: str, model: Path, row: Mapping[str, tuple[int, ...]], **set
     start = time.perf_counter()
     job = Job(Config.parse({**given, "max_memory": CARD_GIB}, title))
     print(job.fit)
-    with memory.limited(job.runtime.device, CARD_GIB * GIB - memory.overhead(job.runtime.device)):
+    with job.within_cap():
         trainer = Trainer(job)
         first, second = trainer.batches.of(range(1, 3))
         yield Row(f"{title}: loading", "s", time.perf_counter() - start)

@@ -27,11 +27,8 @@ Pair = tuple[Tensor, Tensor]
 
 def make_pairs(count: int, bfloat16: bool) -> list[Pair]:
     """Latents [channels, frames, h, w] that the demo samples, each with its VAE's uint8 frames."""
-    pipe, rng, pairs = (
-        vcore.load("demo", device="cpu", dtype="bfloat16" if bfloat16 else "float32"),
-        random.Random(0),
-        [],
-    )
+    pipe = vcore.load("demo", device="cpu", dtype="bfloat16" if bfloat16 else "float32")
+    rng, pairs = random.Random(0), []
     for seed, scene in enumerate(shuffled_scenes(PLACES)[:count]):
         video = pipe.generate(scene.caption(rng), seed=seed, num_inference_steps=4 + seed % 3)
         pairs.append((video.latents[0].float(), torch.from_numpy(video.frames)))

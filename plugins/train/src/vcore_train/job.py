@@ -7,13 +7,13 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from vcore.errors import CheckFailed, VcoreError, listing, suggest
 from vcore.files import user_path
-from vcore.memory import gib
+from vcore.memory import gib, limited, overhead
 from vcore.parallel.groups import ALONE, Group
 from vcore.pipeline import Pipeline
 from vcore.request import Request
@@ -291,6 +291,11 @@ class Job:
                 name: role_model.attention for name, role_model in self.models.items() if role_model.trainable
             },
         }
+
+    def within_cap(self) -> AbstractContextManager[None]:
+        """The allocator then refuses to go past `max_memory`."""
+        device, cap = self.runtime.device, self.config.memory_cap
+        return limited(device, cap and cap - overhead(device))
 
     def first_step(self) -> int:
         if not (resumed := self.resumed):

@@ -16,7 +16,6 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from vcore import memory
 from vcore.commands import say
 from vcore.errors import OutOfMemory, VcoreError
 from vcore.runtime import Runtime, choose_dtype
@@ -311,9 +310,12 @@ def _last_validation(job: Job) -> None:
 def run(job: Job) -> Path:
     """Train, and return the export's folder."""
     config, output, world = job.config, job.output, job.world
-    device, cap = job.runtime.device, config.memory_cap
-    limited = memory.limited(device, cap and cap - memory.overhead(device))
-    with output.locked() if world.first else nullcontext(), job.runtime.current(), torch.enable_grad(), limited:
+    with (
+        output.locked() if world.first else nullcontext(),
+        job.runtime.current(),
+        torch.enable_grad(),
+        job.within_cap(),
+    ):
         first = world.by_first(job.first_step)
         if world.size > 1:
             say(str(job.sizes))
