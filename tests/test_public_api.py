@@ -9,8 +9,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PUBLIC = """
 vcore: Cancelled Lora OutOfMemory Pipeline Stream VcoreError Video load
-vcore.attention: Attention AttentionBackend Blocks CachedPass Call Case Geometry Plan QKNorm SelfAttention make_backend
-    run_blocks
+vcore.attention: Attention AttentionBackend Blocks CachedPass Call Case Geometry KVCache Plan QKNorm SelfAttention
+    make_backend run_blocks
 vcore.checkpoint: Checkpoint Layout
 vcore.commands: CONFIG_VERSION Flags beside counting denoise first_party_packages flag gather group identity on_ranks
     prepare provider read_config read_records requests_for say setting_name show
@@ -18,7 +18,7 @@ vcore.configs: Config build_from
 vcore.decoding: ALONE Decode Decoder Share encoding_convolutions exact_convolutions to_uint8
 vcore.dense: Dense DenseOptions dense_attention
 vcore.digests: file_digest file_digests
-vcore.embeddings: rope_table timestep_features
+vcore.embeddings: pair_order rope_table side_by_side timestep_features
 vcore.errors: Cancelled CheckFailed OutOfMemory Problem VcoreError listing suggest
 vcore.few_steps: DMD FewStepRequest StepsOptions Timesteps few_step_settings nearest_level
 vcore.files: LFS_ADVICE LFS_POINTER atomic_folder atomic_write cache_folder check_version check_writable read_json

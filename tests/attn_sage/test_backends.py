@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -9,6 +11,7 @@ from vcore import VcoreError
 from vcore.attention import Case, Geometry, make_backend
 from vcore.media.metrics import similarity
 from vcore.runtime import Runtime
+from vcore_attn_sage.backend import Sage
 from vcore_block_sparse.int8 import attention as int8
 
 PROMPT = "a red ball bouncing in the snow"
@@ -32,11 +35,12 @@ def test_each_family_comes_out_close_but_not_equal(name, family, request):
     assert 1e-6 < error(rounded, exact) < 0.02
 
 
-def test_a_causal_models_cache(tiny, tmp_path):
+@pytest.mark.parametrize("layout", [{}, {"window": 4, "sink": 1, "frames_per_block": 2}], ids=str)
+def test_a_causal_models_cache(tiny, tmp_path, layout):
     folder, size = as_published(tiny(), tmp_path / "causal", 5.0), {"height": 32, "width": 48, "num_frames": 29}
     exact, rounded = (
-        vcore.load(folder, device="cpu", attention_options={"precision": precision}).denoise(PROMPT, seed=0, **size)
-        for precision in ("exact", "int8")
+        vcore.load(folder, device="cpu", attention_options={**layout, "precision": x}).denoise(PROMPT, seed=0, **size)
+        for x in ("exact", "int8")
     )
     assert 1e-6 < error(rounded, exact) < 0.02
 
@@ -60,6 +64,23 @@ def test_the_norm_is_applied_once_whoever_applies_it(name, tiny):
         for kernels in ("torch", "triton")
     )
     assert error(fused, plain) < 0.005
+
+
+@pytest.mark.parametrize("family", ["hunyuan", "stepvideo"])
+def test_other_families_leave_their_norms_to_the_backend_but_not_to_its_subclass(family, request, monkeypatch):
+    class Watching(Sage):
+        def attend(self, q, k, v, call):
+            given.append("normed")
+            return super().attend(q, k, v, call)
+
+    given, real = [], Sage.norm_and_attend
+    monkeypatch.setattr(Sage, "norm_and_attend", lambda *inputs: given.append("due") or real(*inputs))
+    settings = {**SMALL, "num_frames": 1, "num_inference_steps": 1, "guidance_scale": 1}
+    load = partial(vcore.load, request.getfixturevalue(family), dtype="float32", kernels="triton")
+    fused = load(attention="sage").denoise(PROMPT, **settings)
+    layers = len(given)
+    assert error(load(attention=Watching()).denoise(PROMPT, **settings), fused) < 0.005
+    assert layers and given == ["due"] * layers + ["normed"] * layers
 
 
 @pytest.mark.parametrize("name", ["sage", "sta", "vsa", "causal"])

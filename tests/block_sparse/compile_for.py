@@ -10,9 +10,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from vcore.attention import QKNorm
-from vcore.layers import HeadNorm
+from vcore.layers import HeadNorm, PerHeadNorm
 from vcore_block_sparse import block_sparse_attention, dispatch, pool_tiles, tile_video, top_tiles
-from vcore_block_sparse.int8 import dense_int8, quantised
+from vcore_block_sparse.int8 import Int8Cache, dense_int8, quantised
 
 shared, launch = {}, JITFunction.run
 
@@ -37,4 +37,10 @@ with torch.no_grad():
     dense_int8(q, q, q, kernel="triton")
     norm = QKNorm(HeadNorm(2, 128, 1e-6), HeadNorm(2, 128, 1e-6), torch.zeros(64, 64, 2))
     quantised(q, q, q, tiling, norm, "triton", with_means=True).attend(mask, coarse, q)
+    layer = PerHeadNorm(2, 128, 1e-6, (96, 32))
+    cache = Int8Cache(2, "triton")
+    cache.attend(q, q, q, QKNorm(layer, layer, torch.zeros(64, 64, 2)), range(2), [range(1), range(1, 2)])
+    norm.k.halves, norm.k.takes_angles = (128,), True
+    with mock.patch.object(QKNorm, "keys", lambda self, k: k):
+        quantised(q, q, q, norm=QKNorm(norm.q, norm.k, torch.zeros(64, 2, 64)), kernel="triton")
 print(json.dumps(shared))

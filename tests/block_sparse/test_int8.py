@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -6,9 +8,9 @@ from tests.block_sparse.oracle import masked_attention, random_inputs
 from tests.helpers import DEVICE, error
 from vcore import VcoreError, hopper
 from vcore.attention import QKNorm
-from vcore.layers import HeadNorm, fuse
+from vcore.layers import HeadNorm, PerHeadNorm, fuse
 from vcore_block_sparse import pool_tiles, tile_video
-from vcore_block_sparse.int8 import dense_int8, quantised
+from vcore_block_sparse.int8 import Int8Cache, dense_int8, quantised
 
 KERNELS = [("triton", torch.float16, 128)]
 if DEVICE == "cuda":
@@ -71,24 +73,61 @@ def test_a_mask_with_an_empty_row_and_a_gated_coarse_term(kernel, dtype, dim, gr
     assert error(inputs.attend(mask[1:, :1]), exact(q, k, v, mask[1:, :1, own][..., own])) < 0.02
 
 
+def norm_of(family, heads, tokens, dim, dtype):
+    def layers(make, count=2):
+        made = [make().to(DEVICE, dtype).requires_grad_(False) for _ in range(count)]
+        for layer in made:
+            layer.weight.uniform_(0.5, 1.5)
+            fuse(layer)
+        return made
+
+    angles = torch.randn(tokens, dim // 2, device=DEVICE)
+    rope = torch.stack([angles.cos(), angles.sin()], -1)
+    if family == "wan":
+        return QKNorm(*layers(lambda: HeadNorm(heads, dim, 1e-6)), rope)
+    if family == "ltx2":
+        kind = pytest.importorskip("vcore_ltx2.layers").RotaryNorm
+        return QKNorm(*layers(lambda: kind(heads, dim)), torch.rand(tokens, heads, dim // 2).to(DEVICE) * 6 - 3)
+    if family == "hunyuan":
+        text = layers(lambda: PerHeadNorm(heads, dim, 0.1))
+        return QKNorm(*layers(lambda: PerHeadNorm(heads, dim, 1e-6)), rope[:-21], *text)
+    halves = {"minimax": (dim - 24, 24), "stepvideo": (dim // 2, dim // 4, dim // 4), "odd": (dim - 6, 6)}[family]
+    return QKNorm(*layers(lambda: PerHeadNorm(heads, dim, 1e-6, halves)), rope)
+
+
 @every_kernel
-def test_the_fused_norm_and_the_tiles_means(kernel, dtype, dim):
+@pytest.mark.parametrize("family", ["wan", "hunyuan", "minimax", "stepvideo", "ltx2", "odd"])
+def test_the_fused_norm_and_the_tiles_means(kernel, dtype, dim, family):
     torch.manual_seed(0)
-    tiling = tile_video((3, 10, 9), (4, 4, 4), torch.device(DEVICE))
-    q, k, v = random_inputs(3, (2, 270, 3, dim), dtype)
-    layers = [HeadNorm(3, dim, 1e-6).to(DEVICE, dtype).requires_grad_(False) for _ in range(2)]
-    for layer in layers:
-        layer.weight.uniform_(0.5, 1.5)
-        fuse(layer)
-    angles = torch.randn(270, dim // 2, device=DEVICE)
-    norm = QKNorm(*layers, torch.stack([angles.cos(), angles.sin()], -1))
+    heads, grid = (7, (3, 10, 9)) if DEVICE == "cuda" else (2, (1, 5, 9))
+    tiling, tokens = tile_video(grid, (4, 4, 4), torch.device(DEVICE)), math.prod(grid)
+    norm, [fused] = norm_of(family, heads, tokens, dim, dtype), random_inputs(1, (2, tokens, 3 * heads, dim), dtype)
+    q, k, v = fused.unflatten(2, (heads, 3)).unbind(3) if family == "stepvideo" else fused.chunk(3, 2)
     with torch.no_grad():
-        q, k = 7 * q, 0.1 * k + 0.3
+        q, k = q.mul_(7), k.mul_(0.1).add_(0.3)
         inputs, normed = quantised(q, k, v, tiling, norm, kernel, with_means=True), norm(q, k)
         out = inputs.attend(torch.ones(1, 1, tiling.tiles, tiling.tiles, dtype=torch.bool, device=DEVICE))
     assert error(out, exact(*normed, v)) < 0.02
     for mean, x in zip(inputs.means(), (*normed, v), strict=True):
         assert error(mean, pool_tiles(x, tiling, "torch")) < torch.finfo(dtype).eps
+
+
+@every_path
+@pytest.mark.parametrize("tokens", [70, *([1560] if DEVICE == "cuda" else [])])
+def test_a_cache_follows_keys_and_values_that_drift(kernel, dtype, dim, tokens):
+    """Each block has its own offset of the keys, and values far outside the last one's range."""
+    torch.manual_seed(0)
+    caches, kept = [Int8Cache(5, name) for name in (kernel, "torch")], torch.zeros(2, 2, 5, tokens, 2, dim).to(DEVICE)
+    steps = [([0, 1], [(0, 2)]), ([2, 3], [(0, 2), (2, 4)]), ([4, 1], [(0, 1), (1, 2), (2, 4), (4, 5)])]
+    shared = 30 * torch.randn(dim, device=DEVICE)
+    for number, (slots, seen) in enumerate(steps):
+        q, k, v = (x.float() for x in torch.randn(3, 2, 2 * tokens, 2, dim, device=DEVICE))
+        k, v = k + shared + torch.randn(dim, device=DEVICE), (v + number) * 3**number
+        q, k, v = (x.to(dtype) for x in (q[:, :37], k, v))
+        kept[:, :, slots] = torch.stack([k, v]).unflatten(2, (2, tokens)).float()
+        out, simulated = (x.attend(q, k, v, None, slots, [range(*run) for run in seen]) for x in caches)
+        assert error(out, exact(q, *kept[:, :, : seen[-1][1]].flatten(2, 3))) < 0.02
+        assert error(out, simulated) <= APART.get(kernel, 0)
 
 
 @every_path

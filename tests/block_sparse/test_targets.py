@@ -15,5 +15,5 @@ def test_the_triton_kernels_compile_within_a_cards_shared_memory(capability, kib
     shared = json.loads(done.stdout)
     exact = {"_forward", "_query_gradient", "_key_gradients", "_key_lists", "_pool", "_top"}
     int8 = {"_extremes", "_statistics", "_rotate_and_round", "_round_values", "_restore_means", "_attend"}
-    assert set(shared) == exact | int8
+    assert set(shared) == exact | int8 | {"_attend_to_cache", "_merge"}
     assert max(shared.values()) <= kibibytes << 10

@@ -7,13 +7,17 @@ from vcore import hopper
 from vcore.hopper import attention, compiler
 from vcore_block_sparse.hopper_attention import recipe
 from vcore_block_sparse.int8 import hopper_attention as int8
-from vcore_block_sparse.int8 import quantise
+from vcore_block_sparse.int8 import rotate
 
 RECIPES = {
     "dense": (attention.SOURCE, *hopper.attend_resources(128, 128), {"BLOCK": 128, "DIM": 128}),
     **{name: recipe(name, 64, 128) for name in ("forward", "queries", "keys")},
     **{f"int8 by {rows}": int8.recipe(rows) for rows in int8.SHAPES},
-    "quantiser": (quantise.SOURCE, 256, 0, {}),
+    "int8 on a cache": int8.recipe(192, cached=True),
+    **{
+        f"quantiser, {name}": (rotate.SOURCE, 256, 0, {**rotate.variant(None), "HEAD": 16, **dict.fromkeys(on, 1)})
+        for name, on in {"plain": (), "by head": ("PER_HEAD", "ORDERED"), "by angles": ("ORDERED", "ANGLES")}.items()
+    },
     "staggered": recipe("keys", 64, 128, 264),
 }
 

@@ -32,16 +32,21 @@ def test_head_norm(dtype, heads, dim, with_rope):
     assert_fused_matches(layer, x, randn(5, dim // 2, 2) if with_rope else None)
 
 
-@pytest.mark.parametrize(
-    ("heads", "dim", "turned", "reordered"), [(3, 12, 5, True), (24, 128, 3, False), (2, 64, 0, False)]
-)
-def test_per_head_norm(dtype, heads, dim, turned, reordered):
-    layer = PerHeadNorm(heads, dim, 1e-6).to(DEVICE, dtype)
+@pytest.mark.parametrize(("heads", "dim", "turned", "halves"), [(3, 12, 5, (8, 4)), (24, 128, 3, ()), (2, 64, 0, ())])
+def test_per_head_norm(dtype, heads, dim, turned, halves):
+    layer = PerHeadNorm(heads, dim, 1e-6, halves).to(DEVICE, dtype)
     torch.nn.init.normal_(layer.weight)
-    order = torch.randperm(dim, device=DEVICE).int() if reordered else None
     by_kind, by_head = randn(2, 5, 3, heads, dim, dtype=dtype), randn(2, 5, heads, 3, dim, dtype=dtype)
     for x in (by_kind[:, :, 1], by_head[:, :, :, 1]):
-        assert_fused_matches(layer, x, randn(turned, dim // 2, 2) if turned else None, order)
+        assert_fused_matches(layer, x, randn(turned, dim // 2, 2) if turned else None)
+
+
+def test_halves_come_side_by_side_and_must_fill_a_head(dtype):
+    out = PerHeadNorm(1, 6, 0, (4, 2))(torch.arange(6, dtype=dtype).view(1, 1, 1, 6)).flatten()
+    assert (5 * out / out.max()).round().tolist() == [0, 2, 1, 3, 4, 5]
+    for halves in ((4,), (3, 3)):
+        with pytest.raises(ValueError, match="add up to 6"):
+            PerHeadNorm(1, 6, 0, halves)
 
 
 @pytest.mark.parametrize(("dim", "keys", "repeats"), [(12, 1, 512), (64, 33, 480), (128, 257, 1), (128, 64, 2)])

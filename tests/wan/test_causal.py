@@ -65,6 +65,20 @@ def test_the_cache_and_the_whole_clip_follow_the_mask(frames, block, first, sink
     assert state[0].shape[2] == min(frames, layout.get("window", frames))
 
 
+@given(st.integers(1, 40), st.integers(1, 4), st.integers(1, 7), st.integers(0, 5), st.integers(0, 7), st.booleans())
+def test_each_run_of_slots_comes_from_one_block_and_a_phase_has_the_same_runs(frames, size, first, sink, spare, rolls):
+    window = {"window": sink + max(size, first) + spare, "sink": sink} if rolls else {}
+    options, writers = CausalOptions(frames_per_block=size, first_block=first, **window), {}
+    by_phase = {}
+    for block in options.blocks(frames):
+        writers |= dict.fromkeys(map(options.slot, block), block)
+        runs = options.written_together(block)
+        assert [slot for run in runs for slot in run] == sorted(writers)
+        assert all(len({writers[slot] for slot in run}) == 1 for run in runs)
+        assert by_phase.setdefault(options.phase(block), runs) == runs
+        assert len(runs) <= len(set(writers.values())) + 2 + 2 * (first // size)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @torch.no_grad()
 def test_the_dit_block_by_block_equals_one_masked_forward(tiny, layout):
@@ -184,13 +198,14 @@ def test_blocks_of_one_phase_share_a_recording(tiny, layout, recordings, monkeyp
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", ["plain", "guided", "fp8", "PyTorch's attention"])
+@pytest.mark.parametrize("case", ["plain", "guided", "fp8", "PyTorch's attention", "int8", "Triton's int8"])
 def test_recorded_passes_give_the_same_frames_with_two_streams_at_once(tmp_path, case, monkeypatch):
     from benchmarks import full_size
 
     folder = shutil.copytree(vcore_demo.FOLDER, tmp_path / "model")
     full_size.enlarge(folder, {"transformer": {"attention_head_dim": 128, "num_attention_heads": 2}})
-    layout = {"window": 7, "sink": 1, "kernel": "torch" if case == "PyTorch's attention" else "auto"}
+    kernel = {"PyTorch's attention": "torch", "Triton's int8": "triton"}.get(case, "auto")
+    layout = {"window": 7, "sink": 1, "kernel": kernel, "precision": "int8" if "int8" in case else "exact"}
     options = {"attention_options": layout, "kernels": "triton", "quantize": "fp8" if case == "fp8" else None}
     forward = WanDiT.forward
     pipe, replays, real = vcore.load(folder, model_options={"sampler": "causal"}, **options), [], Replay.__call__

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from vcore._engine.registry import make
 from vcore.errors import VcoreError
 from vcore.latents import Latents
-from vcore.layers import HeadNorm
+from vcore.layers import HeadNorm, PerHeadNorm
 from vcore.options import Configurable
 from vcore.parallel import _ulysses
 from vcore.parallel.groups import ALONE, Group, shares
@@ -26,6 +26,7 @@ __all__ = [
     "Call",
     "Case",
     "Geometry",
+    "KVCache",
     "Plan",
     "QKNorm",
     "SelfAttention",
@@ -107,14 +108,40 @@ class Call:
 
 @dataclass(frozen=True, eq=False)  # torch 2.11 hashes a callable as it compiles, before its fields are set.
 class QKNorm:
-    """The norms and the rotary embedding that queries and keys have yet to go through."""
+    """The norms and the rotary embedding that queries and keys have yet to go through.
 
-    q: HeadNorm
-    k: HeadNorm
+    Under a `PerHeadNorm`, tokens past the end of `rope` are not turned, and may have norms of their own.
+    """
+
+    q: HeadNorm | PerHeadNorm
+    k: HeadNorm | PerHeadNorm
     rope: Tensor
+    text_q: PerHeadNorm | None = None
+    text_k: PerHeadNorm | None = None
 
     def __call__(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        return self.q(q.flatten(2), self.rope), self.k(k.flatten(2), self.rope)
+        return self._normed(q, self.q, self.text_q), self.keys(k)
+
+    def keys(self, k: Tensor) -> Tensor:
+        return self._normed(k, self.k, self.text_k)
+
+    def _normed(self, x: Tensor, layer: HeadNorm | PerHeadNorm, for_text: PerHeadNorm | None) -> Tensor:
+        out = layer(x.flatten(2) if isinstance(layer, HeadNorm) else x, self.rope)
+        if for_text is not None and (turned := self.rope.shape[0]) < x.shape[1]:
+            out[:, turned:] = for_text(x[:, turned:])
+        return out
+
+
+class KVCache(Protocol):
+    """One layer's keys and values in a backend's own format, with a slot for each frame."""
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, norm: QKNorm | None, slots: Sequence[int], seen: Sequence[range]
+    ) -> Tensor:
+        """Write the frames of k and v over `slots`, and attend to the slots `seen`. All are as for a backend.
+
+        The slots of each range were last written by one call. It keeps no record of that, so a pass may be replayed.
+        """
 
 
 class AttentionBackend(Configurable, ABC):
@@ -170,8 +197,12 @@ class AttentionBackend(Configurable, ABC):
         """
 
     def norm_and_attend(self, q: Tensor, k: Tensor, v: Tensor, norm: QKNorm, call: Call) -> Tensor:
-        """Called instead of `attend` where a backend could apply the norm in a kernel of its own."""
+        """Called instead of `attend` where a backend could apply the norm in its own kernel. It is not inherited."""
         return self.attend(*norm(q, k), v, call)
+
+    def kv_cache(self, frames: int) -> KVCache | None:
+        """For attention block by block, if the backend would rather not be given all the keys and values each time."""
+        return None
 
 
 def make_backend(name: str, options: Mapping[str, Any] | None = None) -> AttentionBackend:
@@ -263,12 +294,16 @@ class SelfAttention(nn.Module):
         self.own_heads, self.first_head = heads, 0
         """Under tensor parallelism, those that it is given."""
 
+    def _defers(self, norm: QKNorm, attention: Attention) -> bool:
+        """A norm needs its tokens' angles, and perhaps all heads, so it comes before ranks share those out."""
+        whole = attention.ranks.size == 1 and (self.own_heads == self.heads or isinstance(norm.q, PerHeadNorm))
+        return whole and norm.q.on_kernel and "norm_and_attend" in vars(type(attention.backend))
+
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, hidden: Tensor | None, attention: Attention, norm: QKNorm | None = None
     ) -> Tensor:
         backend, ranks, weights = attention.backend, attention.ranks, self.weights
-        # The norm spans all heads, so it must come before ranks share them out.
-        if norm and (ranks.size > 1 or self.own_heads < self.heads or not norm.q.on_kernel):
+        if norm and not self._defers(norm, attention):
             (q, k), norm = norm(q, k), None
         extra = None if weights is None or hidden is None else backend.per_token(hidden, weights)
         if extra is not None and extra.numel() > q.numel():  # The backend's weights have no plan, and stay whole.

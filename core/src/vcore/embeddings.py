@@ -2,11 +2,12 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-__all__ = ["rope_table", "timestep_features"]
+__all__ = ["pair_order", "rope_table", "side_by_side", "timestep_features"]
 
 
 def timestep_features(timesteps: Tensor, size: int) -> Tensor:
@@ -29,3 +30,14 @@ def rope_table(
             table = torch.stack([angles.cos(), angles.sin()], -1).float().to(device, non_blocking=True)
             axes.append(table.view(*(size if i == axis else 1 for i, size in enumerate(grid)), count, 2))
         return torch.cat([table.expand(*grid, -1, 2) for table in axes], 3).flatten(0, 2)
+
+
+def side_by_side(x: Tensor, halves: Sequence[int]) -> Tensor:
+    """Interleaves the two halves of each run of channels, so that those which RoPE turns together are neighbours."""
+    return torch.cat([torch.stack(run.chunk(2, -1), -1).flatten(-2) for run in x.split(list(halves), -1)], -1)
+
+
+@functools.cache
+def pair_order(halves: tuple[int, ...], device: torch.device) -> Tensor:
+    """For kernels, int32: the channel that `side_by_side` brings to each place."""
+    return side_by_side(torch.arange(sum(halves), dtype=torch.int32, device="cpu"), halves).to(device)

@@ -1,11 +1,13 @@
 """Layers that DiTs are made of. Each is plain PyTorch, and `fuse` moves it onto one kernel for inference."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from vcore.embeddings import side_by_side
 
 __all__ = ["AddNorm", "CrossAttention", "FeedForward", "Fusable", "Gate", "HeadNorm", "PerHeadNorm", "fuse"]
 
@@ -105,6 +107,11 @@ def _rotate(x: Tensor, rope: Tensor) -> Tensor:
 class HeadNorm(Fusable):
     """An RMS norm across all heads of a query or key, then rotary position embedding on adjacent pairs."""
 
+    halves: tuple[int, ...] = ()
+    """For a subclass that pairs other channels, as `PerHeadNorm` can."""
+    takes_angles = False
+    """For a subclass whose `rope` is each head's own angles, within a turn: float32 [tokens, heads, head_dim / 2]."""
+
     def __init__(self, heads: int, head_dim: int, eps: float) -> None:
         super().__init__()
         self.heads, self.head_dim, self.eps = heads, head_dim, eps
@@ -133,29 +140,33 @@ class HeadNorm(Fusable):
 
 
 class PerHeadNorm(Fusable):
-    """An RMS norm of each head of a query or key, with one gain for all heads, then rotary position embedding."""
+    """An RMS norm of each head of a query or key, with one gain for all heads, then rotary position embedding.
 
-    def __init__(self, heads: int, head_dim: int, eps: float) -> None:
+    That turns adjacent pairs, or else cuts a head into runs of the sizes `halves`, and pairs each run's two halves. The
+    result has each pair side by side, which attention cannot tell if queries and keys agree.
+    """
+
+    def __init__(self, heads: int, head_dim: int, eps: float, halves: Sequence[int] = ()) -> None:
         super().__init__()
-        self.heads, self.head_dim, self.eps = heads, head_dim, eps
+        if halves and (sum(halves) != head_dim or any(size % 2 for size in halves)):
+            raise ValueError(f"halves must be even sizes that add up to {head_dim}, not {tuple(halves)}")
+        self.heads, self.head_dim, self.eps, self.halves = heads, head_dim, eps, tuple(filter(None, halves))
         self.weight = nn.Parameter(torch.ones(head_dim))
 
     def extra_repr(self) -> str:
-        return f"{self.heads}, {self.head_dim}"
+        return f"{self.heads}, {self.head_dim}, {self.halves}"
 
-    def forward(self, x: Tensor, rope: Tensor | None = None, order: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, rope: Tensor | None = None) -> Tensor:
         """[batch, tokens, heads, head_dim], which may be a slice of a fused projection, to a contiguous one.
 
-        `rope`, float32 [n, head_dim / 2, 2], turns adjacent pairs of the first n tokens; text tokens may follow. A
-        model that pairs other channels gives an `order`, int32 [head_dim], that makes them adjacent. The result stays
-        in that order, which attention cannot tell if queries and keys share it.
+        `rope`, float32 [n, head_dim / 2, 2], turns the first n tokens; text tokens may follow.
         """
         if self.on_kernel:
             from vcore.layers import _triton_heads
 
-            return _triton_heads.per_head_norm(x, self.weight, rope, order, self.eps)
+            return _triton_heads.per_head_norm(x, self.weight, rope, self.halves, self.eps)
         y = F.rms_norm(x.float(), x.shape[-1:], self.weight.float(), self.eps)
-        y = y if order is None else y.index_select(-1, order)
+        y = side_by_side(y, self.halves) if self.halves else y
         if rope is None:
             return y.to(x.dtype).contiguous()
         turned = _rotate(y[:, : len(rope)], rope).to(x.dtype)
@@ -165,7 +176,7 @@ class PerHeadNorm(Fusable):
         from vcore.layers import _triton_heads
 
         x = torch.zeros(1, 2, self.heads, self.head_dim, device=device, dtype=dtype)
-        _triton_heads.per_head_norm(x, x[0, 0, 0], None, None, self.eps)
+        _triton_heads.per_head_norm(x, x[0, 0, 0], None, self.halves, self.eps)
 
 
 class CrossAttention(Fusable):

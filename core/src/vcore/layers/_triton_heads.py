@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vcore.embeddings import pair_order
+
 
 @triton.jit(do_not_specialize=["tokens", "turned"])
 def _per_head_norm(
@@ -28,7 +30,8 @@ def _per_head_norm(
     tl.store(out_ptr + ((batch * tokens + token) * HEADS + head) * DIM + channel, x, inside)
 
 
-def per_head_norm(x: Tensor, weight: Tensor, rope: Tensor | None, order: Tensor | None, eps: float) -> Tensor:
+def per_head_norm(x: Tensor, weight: Tensor, rope: Tensor | None, halves: tuple[int, ...], eps: float) -> Tensor:
+    order = pair_order(halves, x.device) if halves else None
     x = x if x.stride(3) == 1 else x.contiguous()
     (batch, tokens, heads, dim), out = x.shape, x.new_empty(x.shape)
     block_heads = min(triton.next_power_of_2(heads), 8)

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vcore.attention import AttentionBackend, Call, Case, QKNorm
+from vcore.attention import AttentionBackend, Call, Case, KVCache, QKNorm
 from vcore.options import Options
 from vcore.runtime import Runtime
 from vcore_block_sparse import KernelChoice
-from vcore_block_sparse.int8 import dense_int8, fast_options, int8_kernel, int8_obstacle
+from vcore_block_sparse.int8 import Int8Cache, dense_int8, fast_options, int8_kernel, int8_obstacle
 
 
 class SageOptions(Options):
@@ -39,8 +39,11 @@ class Sage(AttentionBackend):
         dense_int8(x, x, x, None, self.options.kernel)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
-        """There may be more keys than queries, as in a causal model's cache."""
+        """There may be more keys than queries, as when a causal model takes a whole clip."""
         return dense_int8(q, k, v, None, self.options.kernel)
 
     def norm_and_attend(self, q: Tensor, k: Tensor, v: Tensor, norm: QKNorm, call: Call) -> Tensor:
         return dense_int8(q, k, v, norm, self.options.kernel)
+
+    def kv_cache(self, frames: int) -> KVCache:
+        return Int8Cache(frames, self.options.kernel)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vcore.attention import Attention, SelfAttention
+from vcore.attention import Attention, QKNorm, SelfAttention
 from vcore.embeddings import rope_table, timestep_features
 from vcore.layers import AddNorm, FeedForward, Fusable, PerHeadNorm
 from vcore.parallel.tensor import Colwise, Features, Heads, Rowwise, TensorPlan, feed_forward
@@ -26,7 +26,7 @@ FLOAT32 = ("*time_in.*", "*pooled_in.*", "guidance_in.*", "refiner.*_norm.*")
 
 
 class Projections(nn.Module):
-    """From a modulated input to queries, keys and values, each [batch, tokens, heads, head_dim]."""
+    """From a modulated input to queries, keys and values, [batch, tokens, 3, heads, head_dim], ahead of their norms."""
 
     def __init__(self, config: DiTConfig) -> None:
         super().__init__()
@@ -42,9 +42,8 @@ class Projections(nn.Module):
         heads = self.features
         return {"qkv": Colwise(heads, heads, heads), "q_norm": Heads(heads), "k_norm": Heads(heads)}
 
-    def forward(self, h: Tensor, rope: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = self.qkv(h).unflatten(-1, (3, self.q_norm.heads, -1)).unbind(2)
-        return self.q_norm(q, rope), self.k_norm(k, rope), v
+    def forward(self, h: Tensor) -> Tensor:
+        return self.qkv(h).unflatten(-1, (3, self.q_norm.heads, -1))
 
 
 class Stream(nn.Module):
@@ -86,10 +85,12 @@ class DoubleBlock(nn.Module):
         return {"attend": Heads(self.video.project.features, "own_heads")}
 
     def joint_attention(self, video: Tensor, text: Tensor, rope: Tensor, attention: Attention) -> Sequence[Tensor]:
-        q, k, v = (torch.cat(x, 1) for x in zip(self.video.project(video, rope), self.text.project(text), strict=True))
+        of_video, of_text = self.video.project, self.text.project
+        q, k, v = torch.cat([of_video(video), of_text(text)], 1).unbind(2)
+        norm = QKNorm(of_video.q_norm, of_video.k_norm, rope, of_text.q_norm, of_text.k_norm)
         # Only a backend's own weights read the projections' input, so without them it is not worth a copy.
         hidden = None if self.attend.weights is None else torch.cat([video, text], 1)
-        return self.attend(q, k, v, hidden, attention).flatten(2).split([video.shape[1], text.shape[1]], 1)
+        return self.attend(q, k, v, hidden, attention, norm).flatten(2).split([video.shape[1], text.shape[1]], 1)
 
     def forward(
         self, video: Tensor, text: Tensor, condition: Tensor, rope: Tensor, attention: Attention, rows: Tensor | None
@@ -146,7 +147,8 @@ class SingleBlock(nn.Module):
     def forward(self, x: Tensor, condition: Tensor, rope: Tensor, attention: Attention, rows: Tensor | None) -> Tensor:
         shift, scale, gate = self.modulation(condition).float().chunk(3, -1)
         h = self.add_norm(x, None, None, 1 + scale, shift, rows, condition.dtype)[1]
-        read = self.attend(*self.project(h, rope), h, attention).flatten(2)
+        norm = QKNorm(self.project.q_norm, self.project.k_norm, rope)
+        read = self.attend(*self.project(h).unbind(2), h, attention, norm).flatten(2)
         return self.add_norm(x, self.ffn(h, read), gate, rows=rows, dtype=condition.dtype)[0]
 
 

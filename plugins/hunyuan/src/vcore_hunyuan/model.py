@@ -97,8 +97,8 @@ class Hunyuan(FlowModel):
     def working_memory(self, request: Request, runtime: Runtime) -> Mapping[str, int]:
         geometry, vae_dtype = self.geometry(request), self.options.decoder_dtype(runtime)
         values = (math.prod(geometry.grid) + geometry.text_length) * self.spec.dit.width
-        # The peak is in a double block: the first and the current float32 stream, the modulated input, qkv, the two
-        # normed tensors and the three joint ones. One more covers the latents and the rotary table.
+        # The peak is in a double block: the first and the current float32 stream, the modulated input, the joint
+        # qkv, two normed tensors, the result and what a backend copies. One more covers the latents and rotary table.
         dit = values * (2 * 4 + 10 * runtime.dtype.itemsize)
         vae = decoder.working_memory(self.spec.vae, request, self.options.vae_tiling, vae_dtype)
         # The encoder has the decoder's windows, and holds all the pixels.

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from vcore.attention import Attention, SelfAttention
+from vcore.attention import Attention, QKNorm, SelfAttention
 from vcore.layers import FeedForward, Gate
 from vcore.parallel.tensor import Colwise, Features, Heads, Rowwise, SpanningNorm, TensorPlan, feed_forward
 from vcore_ltx2.layers import AddRMSNorm, PlainAttention, RotaryNorm
 from vcore_ltx2.rope import Ropes
 from vcore_ltx2.spec import DiTConfig, StreamConfig
 
-Attend = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-"""From queries, keys, values and the input that they were made of."""
+Attend = Callable[[Tensor, Tensor, Tensor, Tensor, QKNorm], Tensor]
+"""From queries, keys, values, the input that they were made of, and the norm that is still due."""
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,8 @@ class OwnAttention(_Heads):
 
     def forward(self, h: Tensor, rope: Tensor, attend: Attend | None) -> Tensor:
         """Without `attend`, each token reads its own value."""
-        q, k, v = self.qkv(h).chunk(3, -1)
-        v = v.unflatten(-1, (self.heads, -1))
-        return self.finish(attend(self.q_norm(q, rope), self.k_norm(k, rope), v, h) if attend else v, h)
+        q, k, v = self.qkv(h).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        return self.finish(attend(q, k, v, h, QKNorm(self.q_norm, self.k_norm, rope)) if attend else v, h)
 
 
 class OtherAttention(_Heads):
@@ -197,11 +196,11 @@ class Block(nn.Module):
         perturbed: bool = False,
         isolated: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        def attend_video(q: Tensor, k: Tensor, v: Tensor, h: Tensor) -> Tensor:
-            return self.attend(q, k, v, h, attention)
+        def attend_video(q: Tensor, k: Tensor, v: Tensor, h: Tensor, norm: QKNorm) -> Tensor:
+            return self.attend(q, k, v, h, attention, norm)
 
-        def attend_audio(q: Tensor, k: Tensor, v: Tensor, h: Tensor) -> Tensor:
-            return self.attend_audio(q, k, v)
+        def attend_audio(q: Tensor, k: Tensor, v: Tensor, h: Tensor, norm: QKNorm) -> Tensor:
+            return self.attend_audio(*norm(q, k), v)
 
         picture = self.video.before(video, contexts[0], None if perturbed else attend_video, attention)
         sound = self.audio.before(audio, contexts[1], None if perturbed else attend_audio, attention)

@@ -28,8 +28,9 @@ def _rotary_norm(
         angle = tl.load(rope_ptr + (token * HEADS + head) * HALF + pair, inside, 0.0)
         cos, sin = tl.cos(angle), tl.sin(angle)
         a, b = a * cos - b * sin, b * cos + a * sin
-    tl.store(out_ptr + row * (2 * HEADS * HALF) + column, a, inside)
-    tl.store(out_ptr + row * (2 * HEADS * HALF) + column + HALF, b, inside)
+    channel = tl.arange(0, 2 * BLOCK_HALF)[None, :]
+    out = tl.reshape(tl.join(a, b), (BLOCK_HEADS, 2 * BLOCK_HALF))
+    tl.store(out_ptr + (row * HEADS + head) * 2 * HALF + channel, out, (head < HEADS) & (channel < 2 * HALF))
 
 
 def rotary_norm(x: Tensor, weight: Tensor, rope: Tensor | None, heads: int, eps: float) -> Tensor:

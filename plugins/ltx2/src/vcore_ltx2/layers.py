@@ -2,27 +2,24 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from vcore.dense import dense_attention
-from vcore.layers import AddNorm, Fusable
+from vcore.layers import AddNorm, Fusable, HeadNorm
 
 
 class AddRMSNorm(AddNorm):
     centred = False
 
 
-class RotaryNorm(Fusable):
-    """An RMS norm across all heads. Then each head's two halves turn as pairs, by angles of that head's own."""
+class RotaryNorm(HeadNorm):
+    """Each head's two halves turn as pairs, by angles of that head's own. The result has each pair side by side."""
+
+    takes_angles = True
 
     def __init__(self, heads: int, head_dim: int) -> None:
-        super().__init__()
-        self.heads, self.head_dim, self.eps = heads, head_dim, 1e-6
-        self.first_head = 0
-        self.weight = nn.Parameter(torch.ones(heads * head_dim))
-
-    def extra_repr(self) -> str:
-        return f"{self.heads}, {self.head_dim}"
+        super().__init__(heads, head_dim, 1e-6)
+        self.halves, self.first_head = (head_dim,), 0
 
     def forward(self, x: Tensor, rope: Tensor | None = None) -> Tensor:
         """[batch, tokens, width] to [batch, tokens, heads, head_dim]. `rope` is [tokens, heads, head_dim / 2]."""
@@ -33,10 +30,11 @@ class RotaryNorm(Fusable):
 
             return kernels.rotary_norm(x, self.weight, rope, self.heads, self.eps)
         y = F.rms_norm(x.float(), x.shape[-1:], self.weight.float(), self.eps).unflatten(-1, (self.heads, -1))
-        if rope is None:
-            return y.to(x.dtype)
-        (a, b), cos, sin = y.chunk(2, -1), rope.cos(), rope.sin()
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
+        a, b = y.chunk(2, -1)
+        if rope is not None:
+            cos, sin = rope.cos(), rope.sin()
+            a, b = a * cos - b * sin, b * cos + a * sin
+        return torch.stack([a, b], -1).flatten(-2).to(x.dtype)
 
     def warm_up(self, device: torch.device, dtype: torch.dtype) -> None:
         from vcore_ltx2 import kernels

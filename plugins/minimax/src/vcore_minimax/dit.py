@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vcore.attention import Attention, SelfAttention
+from vcore.attention import Attention, QKNorm, SelfAttention
 from vcore.dense import dense_attention
 from vcore.latents import VIDEO, ByStream, Latents, Sigmas
 from vcore.layers import PerHeadNorm
@@ -43,7 +43,6 @@ class Context:
     given: Tensor
     text: Tensor
     rope: Tensor
-    order: Tensor
     rows: Tensor
 
 
@@ -55,7 +54,8 @@ class _Layer(nn.Module):
         width, heads, head_dim = config.hidden_size, config.num_attention_heads, config.attention_head_dim
         self.norm1, self.norm2, self.add_norm = Gain(width), Gain(width), AddRMSNorm(width, config.norm_eps)
         self.qkv, self.out = nn.Linear(width, 3 * heads * head_dim, False), nn.Linear(heads * head_dim, width, False)
-        self.q_norm, self.k_norm = (PerHeadNorm(heads, head_dim, config.qk_norm_eps) for _ in range(2))
+        halves = 6 * config.rope_freq_dim, head_dim - 6 * config.rope_freq_dim
+        self.q_norm, self.k_norm = (PerHeadNorm(heads, head_dim, config.qk_norm_eps, halves) for _ in range(2))
         self.ffn = SwiGLU(width, config.ffn_dim, bias=False)
 
     @property
@@ -72,20 +72,17 @@ class _Layer(nn.Module):
         }
         return own | feed_forward(self, "ffn.gate", "ffn.value", "ffn.down")
 
-    def project(
-        self, h: Tensor, rope: Tensor | None = None, order: Tensor | None = None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = self.qkv(h).unflatten(-1, (3, self.q_norm.heads, -1)).unbind(2)
-        return self.q_norm(q, rope, order), self.k_norm(k, rope, order), v
+    def project(self, h: Tensor) -> Sequence[Tensor]:
+        return self.qkv(h).unflatten(-1, (3, self.q_norm.heads, -1)).unbind(2)
 
 
 class RefinerBlock(_Layer):
     def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         zero = x.new_zeros(1, 1, x.shape[-1])
         h = self.add_norm(x, None, None, self.norm1(), zero, dtype=dtype)[1]
-        x, h = self.add_norm(
-            x, self.out(dense_attention(*self.project(h)).flatten(2)), None, self.norm2(), zero, dtype=dtype
-        )
+        q, k, v = self.project(h)
+        h = self.out(dense_attention(self.q_norm(q), self.k_norm(k), v).flatten(2))
+        x, h = self.add_norm(x, h, None, self.norm2(), zero, dtype=dtype)
         return x + self.ffn(h)
 
 
@@ -101,7 +98,8 @@ class Block(_Layer):
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = table.split(1)
         rows, dtype = context.rows, attention.plan.case.dtype
         h = self.add_norm(x, None, None, self.norm1() * (1 + scale), shift, rows, dtype)[1]
-        h = self.out(self.attend(*self.project(h, context.rope, context.order), h, attention).flatten(2))
+        norm = QKNorm(self.q_norm, self.k_norm, context.rope)
+        h = self.out(self.attend(*self.project(h), h, attention, norm).flatten(2))
         x, h = self.add_norm(x, h, gate, self.norm2() * (1 + ffn_scale), ffn_shift, rows, dtype)
         return self.add_norm(x, self.ffn(h), ffn_gate, rows=rows, dtype=dtype)[0]
 
@@ -161,8 +159,8 @@ class MiniMaxDiT(DiT):
 
         rates = 1 / config.rope_theta ** (torch.arange(config.rope_freq_dim) / config.rope_freq_dim)
         angles = (own(layout.positions)[..., None] * rates.to(text.device)).flatten(1)
-        rope, order = rotation(angles, config.attention_head_dim)
-        return Context(torch.cat(given)[None], self._refined(text), rope, order, own(layout.rows))
+        rope = rotation(angles, config.attention_head_dim)
+        return Context(torch.cat(given)[None], self._refined(text), rope, own(layout.rows))
 
     def _normed(self, x: Tensor, gain: Tensor, table: Tensor, row: Row) -> Tensor:
         shift, scale = table[:2, row, None, None]

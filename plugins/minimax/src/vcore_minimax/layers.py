@@ -35,9 +35,7 @@ class SwiGLU(nn.Module):
         return self.down(self.gated(self.value(x), self.gate(x)))
 
 
-def rotation(angles: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
-    """`PerHeadNorm`'s rope and order, for [tokens, n] angles that turn channel i with i + n and leave the rest."""
-    turned, channels = angles.shape[1], torch.arange(head_dim, dtype=torch.int32, device=angles.device)
-    order = torch.cat([channels[: 2 * turned].view(2, turned).T.flatten(), channels[2 * turned :]])
-    angles = F.pad(angles, (0, head_dim // 2 - turned))
-    return torch.stack([angles.cos(), angles.sin()], -1), order
+def rotation(angles: Tensor, head_dim: int) -> Tensor:
+    """`PerHeadNorm`'s rope, for [tokens, n] angles that turn the first n pairs and leave the rest."""
+    angles = F.pad(angles, (0, head_dim // 2 - angles.shape[1]))
+    return torch.stack([angles.cos(), angles.sin()], -1)

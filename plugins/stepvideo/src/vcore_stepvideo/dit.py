@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vcore.attention import Attention, SelfAttention
+from vcore.attention import Attention, QKNorm, SelfAttention
 from vcore.embeddings import rope_table, timestep_features
 from vcore.layers import AddNorm, CrossAttention, FeedForward, PerHeadNorm
 from vcore.parallel.tensor import Colwise, Features, Heads, Rowwise, TensorPlan, feed_forward
@@ -37,14 +37,6 @@ class Context:
     """For `Attention.mix`."""
 
 
-@functools.cache
-def _pair_order(device: torch.device) -> Tensor:
-    """RoPE pairs each channel with the one half of its axis's segment away. This order makes them neighbours."""
-    with torch.inference_mode(False):  # The cached order may serve a backward pass later.
-        segments = torch.arange(2 * sum(_ROPE_PAIRS), dtype=torch.int32).split([2 * n for n in _ROPE_PAIRS])
-        return torch.cat([segment.view(2, -1).T.flatten() for segment in segments]).to(device)
-
-
 def _folded(norm: nn.LayerNorm, scale: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
     """The scale and shift that give `norm(x) * (1 + scale) + shift` from a norm without parameters."""
     return norm.weight * (1 + scale), norm.bias * (1 + scale) + shift
@@ -60,7 +52,8 @@ class Block(nn.Module):
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
 
         self.qkv, self.out = nn.Linear(width, 3 * width, False), nn.Linear(width, width, False)
-        self.q_norm, self.k_norm = PerHeadNorm(heads, head_dim, 1e-6), PerHeadNorm(heads, head_dim, 1e-6)
+        halves = [2 * pairs for pairs in _ROPE_PAIRS]
+        self.q_norm, self.k_norm = (PerHeadNorm(heads, head_dim, 1e-6, halves) for _ in range(2))
         self.attend = SelfAttention(layer, heads, head_dim)
 
         self.cross_q, self.cross_out = nn.Linear(width, width, False), nn.Linear(width, width, False)
@@ -85,9 +78,11 @@ class Block(nn.Module):
 
     def self_attention(self, h: Tensor, rope: Tensor, attention: Attention) -> Tensor:
         q, k, v = self.qkv(h).unflatten(-1, (self.heads, 3, -1)).unbind(3)
-        order = _pair_order(h.device)
+        norm = QKNorm(self.q_norm, self.k_norm, rope)
+        if attention.backend.in_8_bits:
+            return self.out(self.attend(q, k, v, h, attention, norm).flatten(2))
         # Copying v frees the fused projection, which is three times its size.
-        q, k, v = self.q_norm(q, rope, order), self.k_norm(k, rope, order), v.contiguous()
+        (q, k), v = norm(q, k), v.contiguous()
         return self.out(self.attend(q, k, v, h, attention).flatten(2))
 
     def keys_values(self, context: Context) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ survives. The products are exact in int32 and are added up in float32.
 """
 
 from vcore_block_sparse.int8.attention import (
+    Int8Cache,
     Precision,
     dense_int8,
     fast_options,
@@ -15,4 +16,4 @@ from vcore_block_sparse.int8.attention import (
     quantised,
 )
 
-__all__ = ["Precision", "dense_int8", "fast_options", "int8_kernel", "int8_obstacle", "quantised"]
+__all__ = ["Int8Cache", "Precision", "dense_int8", "fast_options", "int8_kernel", "int8_obstacle", "quantised"]

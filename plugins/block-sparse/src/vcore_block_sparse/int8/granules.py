@@ -28,6 +28,8 @@ SAMPLE = 256
 TINY = 1e-30
 """The least scale."""
 
+Runs = tuple[Tensor | None, int]
+
 
 def sample_stride(tokens: int) -> int:
     """Odd, so that the sample does not keep to one place in each tile."""
@@ -46,7 +48,7 @@ def runs(counts: tuple[int, ...], size: int, device: torch.device) -> Tensor:
     return torch.tensor(found, dtype=torch.int32, device=device)
 
 
-def run_table(counts: tuple[int, ...], size: int, device: torch.device) -> tuple[Tensor | None, int]:
+def run_table(counts: tuple[int, ...], size: int, device: torch.device) -> Runs:
     """`runs` for a kernel, and their number. One tile needs no table, so a CUDA graph can meet a new length."""
     if len(counts) == 1:
         return None, -(-counts[0] // size)

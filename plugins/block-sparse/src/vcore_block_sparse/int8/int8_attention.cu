@@ -12,6 +12,8 @@ constexpr float LOG2_255 = 7.99435344f, LOWEST = -1e20f;
 
 // With one tile there are no `starts` or `runs`. `mask`, `gate` and `coarse` may be null too.
 // Its keys may be cut into `parts`. Each then has its own `out`, and in `logs` the base-2 log of each row's sum.
+// If CACHED, a head has `slots` frames, each with its own ranges and mean key. A part is then `part_slots` of them, which
+// are `span` granules and share those, and `out` and `logs` have room for `all_parts`.
 struct Inputs {
   const uint4* q;
   const float* q_scales;
@@ -24,6 +26,8 @@ struct Inputs {
   float* logs;
   int* counter;
   int jobs, run_count, heads, queries, granules, tiles, batch_rows, head_rows, parts, lead, leading;
+  const float4* means;
+  int slots, part_slots, span, all_parts;
 };
 
 // A job's queries. `both` counts the heads of all batch items. The last tiles often hold text, which sees every key, so
@@ -96,8 +100,8 @@ DEVICE void load(const Inputs& in, int team) {
     const i64 row = i64(head / in.heads * in.batch_rows + head % in.heads * in.head_rows + run.tile) * in.tiles;
     _Pragma("unroll 1") for (int first = 0; first < in.tiles; first += 32) {
       const int tile = min(first + lane, in.tiles - 1);
-      const int start = in.starts ? in.starts[tile] : in.granules * run.part / in.parts;
-      const int end = in.starts ? in.starts[tile + 1] : in.granules * (run.part + 1) / in.parts;
+      const int start = CACHED ? in.span * run.part : in.starts ? in.starts[tile] : in.granules * run.part / in.parts;
+      const int end = CACHED ? start + in.span : in.starts ? in.starts[tile + 1] : in.granules * (run.part + 1) / in.parts;
       u32 seen = __ballot_sync(~0u, first + lane < in.tiles && (!in.mask || in.mask[row + tile]));
       _Pragma("unroll 1") for (; seen; seen &= seen - 1) {
         const int owner = __ffs(seen) - 1, to = __shfl_sync(~0u, end, owner);
@@ -143,17 +147,32 @@ DEVICE void fetch_queries(const Inputs& in, int job, int group, u32 tile, float 
   meet(1 + group, 128);
 }
 
+// What the mean key, which was taken from each of a part's keys, would have added to a query's logits.
+DEVICE float logit_of_mean(const Inputs& in, i64 query, int slot) {
+  const int quad = threadIdx.x % 4;
+  float sum = 0;
+  UNROLL for (int i = 0; i < DIM / 16; ++i) {
+    const char4 q = __ldg((const char4*)in.q + query * (DIM / 4) + 4 * i + quad);
+    const float4 mean = __ldg(in.means + slot * (DIM / 4) + 4 * i + quad);
+    sum += q.x * mean.x + q.y * mean.y + q.z * mean.z + q.w * mean.w;
+  }
+  return row_sum(sum) * in.q_scales[query];
+}
+
 DEVICE void store(const Inputs& in, int job, const float (&o)[DIM / 2], const float (&peak)[2], const float (&total)[2]) {
   const Run run(in, job);
   const int quad = threadIdx.x % 4, both = run.both, batch = both / in.heads, head = both % in.heads;
-  const float4* ranges = (const float4*)in.v_ranges + both * (DIM / 2) + quad;
+  const int slot = CACHED ? both * in.slots + run.part * in.part_slots : both, parts = CACHED ? in.all_parts : in.parts;
+  const float4* ranges = (const float4*)in.v_ranges + slot * (DIM / 2) + quad;
   const u32* pooled = in.coarse + ((i64(batch) * in.tiles + run.tile) * in.heads + head) * (DIM / 2) + quad;
   UNROLL for (int r = 0; r < 2; ++r) {
     const float sum = row_sum(total[r]), any = sum != 0, inverse = any ? 1 / sum : 0;
+    const i64 query = i64(both) * in.queries + run.start + min(own_row(r), run.rows - 1);
+    const float highest = CACHED ? peak[r] + logit_of_mean(in, query, slot) : peak[r];
     if (own_row(r) >= run.rows) continue;
-    const i64 row = (i64(batch * in.parts + run.part) * in.queries + run.start + own_row(r)) * in.heads + head;
+    const i64 row = (i64(batch * parts + run.part) * in.queries + run.start + own_row(r)) * in.heads + head;
     const i64 word = row * (DIM / 2) + quad;
-    if (in.logs && quad == 0) in.logs[row] = peak[r] + log2f(sum);
+    if (in.logs && quad == 0) in.logs[row] = highest + log2f(sum);
     u32 gates[DIM / 8], added[DIM / 8];
     UNROLL for (int i = 0; i < DIM / 8; ++i) {
       gates[i] = in.gate ? __ldg(in.gate + word + 4 * i) : pack(1, 1);

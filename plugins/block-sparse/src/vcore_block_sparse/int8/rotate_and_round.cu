@@ -3,6 +3,8 @@
 //
 // A block takes one granule. A warp has 8 of its slots and every fourth head, and a thread has the channels
 // 32 i + 8 quad + e of one slot. They are written side by side, which no product can tell, as queries and keys agree.
+//
+// HEAD is a head's stride. PER_HEAD, ORDERED and ANGLES give the kind of norm, as `variant` in quantise.py works it out.
 
 constexpr int DIM = 128, OWN = 32, LANES = 4;
 
@@ -39,10 +41,30 @@ DEVICE void read(float (&x)[OWN], const uint4* from) {
   }
 }
 
+// The same under an order. Four pairs are two runs of four channels, which lie `at` 8 bytes times these from `from`.
+DEVICE void read(float (&x)[OWN], const uint4* from, const int (&at)[8]) {
+  if constexpr (!ORDERED) read(x, from);
+  else UNROLL for (int run = 0; run < 8; ++run) {
+    const uint2 words = __ldg((const uint2*)from + at[run]);
+    const float2 low = unpack(words.x), high = unpack(words.y);
+    float* to = x + run / 2 * 8 + run % 2;
+    to[0] = low.x, to[2] = low.y, to[4] = high.x, to[6] = high.y;
+  }
+}
+
 DEVICE void read(float (&x)[OWN], const float4* from) {
   UNROLL for (int i = 0; i < 8; ++i) {
     const float4 four = __ldg(from + i / 2 * 8 + i % 2);
     x[4 * i] = four.x, x[4 * i + 1] = four.y, x[4 * i + 2] = four.z, x[4 * i + 3] = four.w;
+  }
+}
+
+DEVICE void read_angles(float (&turns)[OWN], const float4* from, float factor) {
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const float4 four = __ldg(from + 4 * i);
+    const float angles[4] = {four.x, four.y, four.z, four.w};
+    UNROLL for (int e = 0; e < 4; ++e)
+      turns[8 * i + 2 * e] = factor * cosf(angles[e]), turns[8 * i + 2 * e + 1] = factor * sinf(angles[e]);
   }
 }
 
@@ -52,12 +74,14 @@ DEVICE u32 four_bytes(const float* x, float factor) {
   return __byte_perm(__byte_perm(bits[0], bits[1], 0x40), __byte_perm(bits[2], bits[3], 0x40), 0x5410);
 }
 
-// Strides count 16 bytes. `gain` and `rope`, `mean`, `runs` and `sums` may be null.
+// Strides count 16 bytes. `gain` and `rope`, `mean`, `runs` and `sums` may be null. PER_HEAD, tokens from `turned` on
+// are not turned, and have the text's gain and epsilon.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
 rotate_and_round(const uint4* __restrict__ x, const uint4* __restrict__ gain, const float4* __restrict__ rope,
                  const float4* __restrict__ mean, const int* __restrict__ runs, uint4* __restrict__ out,
                  float* __restrict__ scales, float4* __restrict__ sums, i64 batch_stride, int stride, int tokens,
-                 float eps, float factor, int heads) {
+                 float eps, float factor, int heads, const int* __restrict__ order,
+                 const uint4* __restrict__ text_gain, float text_eps, int turned) {
   __shared__ float squares[LANES][16];
   __shared__ float4 upper_sums[2][LANES][32];
   const int granule = blockIdx.x, batch = blockIdx.y, quad = threadIdx.x % 4, slot = threadIdx.x % 64 / 4;
@@ -66,26 +90,41 @@ rotate_and_round(const uint4* __restrict__ x, const uint4* __restrict__ gain, co
   const i64 token = start + min(min(slot, (count - 1) / 4 * 4 + slot % 4), count - 1);
   x += batch * batch_stride + token * stride + quad;
 
-  float turns[OWN], own[OWN];
-  if (gain) {
+  float turns[OWN], own[OWN], across = 1;
+  int at[8];
+  if (ORDERED) UNROLL for (int run = 0; run < 8; ++run) at[run] = order[run / 2 * 32 + 8 * quad + run % 2] / 4 - 2 * quad;
+  if (PER_HEAD && token < turned) {
+    read(turns, rope + token * (DIM / 4) + 2 * quad);
+  } else if (PER_HEAD) {
+    gain = text_gain, eps = text_eps;
+    UNROLL for (int i = 0; i < OWN; ++i) turns[i] = 1 - i % 2;
+  } else if (gain) {
     float sum = 0;
     _Pragma("unroll 3") for (int head = lane; head < heads; head += LANES) {
-      read(own, x + head * (DIM / 8));
+      read(own, x + head * HEAD);
       UNROLL for (int i = 0; i < OWN; ++i) sum += own[i] * own[i];
     }
-    read(turns, rope + token * (DIM / 4) + 2 * quad);
+    if (!ANGLES) read(turns, rope + token * (DIM / 4) + 2 * quad);
     squares[lane][slot] = row_sum(sum);
     __syncthreads();
-    const float inverse = rsqrtf((squares[0][slot] + squares[1][slot] + squares[2][slot] + squares[3][slot]) / (heads * DIM) + eps);
-    UNROLL for (int i = 0; i < OWN; ++i) turns[i] *= inverse;
+    across = rsqrtf((squares[0][slot] + squares[1][slot] + squares[2][slot] + squares[3][slot]) / (heads * DIM) + eps);
+    if (!ANGLES) UNROLL for (int i = 0; i < OWN; ++i) turns[i] *= across;
   }
 
   _Pragma("unroll 1") for (int head = lane; head < heads; head += LANES) {
     const i64 both = batch * heads + head;
     float other[OWN];
-    read(own, x + head * (DIM / 8));
-    if (gain) {
-      read(other, gain + head * (DIM / 8) + quad);
+    read(own, x + head * HEAD, at);
+    if (PER_HEAD || gain) {
+      if (ANGLES) read_angles(turns, rope + (token * heads + head) * (DIM / 8) + quad, across);
+      // The shift gives 0, but the compiler cannot tell, and so keeps no gain in registers that are needed.
+      read(other, gain + (PER_HEAD ? head >> 16 : head * (DIM / 8)) + quad, at);
+      if (PER_HEAD) {
+        float sum = 0;
+        UNROLL for (int i = 0; i < OWN; ++i) sum += own[i] * own[i];
+        const float inverse = rsqrtf(row_sum(sum) / DIM + eps);
+        UNROLL for (int i = 0; i < OWN; ++i) own[i] *= inverse;
+      }
       UNROLL for (int i = 0; i < OWN; i += 2) {
         const float even = own[i] * other[i], odd = own[i + 1] * other[i + 1];
         own[i] = even * turns[i] - odd * turns[i + 1], own[i + 1] = even * turns[i + 1] + odd * turns[i];

@@ -5,13 +5,16 @@ Triton multiplies only signed bytes, so here the softmax weights have 127 levels
 
 import functools
 import math
+from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from vcore_block_sparse.int8.granules import GRANULE, granule_starts, run_table
-from vcore_block_sparse.int8.quantise import Packed, run_at, to_byte
+from vcore_block_sparse.int8.parts import alike, in_parts
+from vcore_block_sparse.int8.quantise import Packed
+from vcore_block_sparse.int8.triton_granules import run_at, to_byte
 from vcore_block_sparse.key_lists import key_lists
 
 _WHOLE, _LOG2_127 = 4, tl.constexpr(math.log2(127))
@@ -119,6 +122,51 @@ def _attend(
         tl.store(out_ptr + at, out, mine[:, None])
 
 
+@triton.jit(
+    do_not_specialize=["queries", "granules", "slots", "part_slots", "parts", "all_parts"],
+    do_not_specialize_on_alignment=["logs_ptr"],
+)
+def _attend_to_cache(
+    q_ptr, q_scales_ptr, k_ptr, v_ptr, notes_ptr, ranges_ptr, means_ptr, out_ptr, logs_ptr, queries, granules, slots,
+    part_slots, parts, all_parts, DIM: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """One part, which is `part_slots` frames of `granules` that share their ranges and mean key."""
+    head, heads = tl.program_id(1), tl.num_programs(1)
+    batch, part = tl.program_id(2).to(tl.int64) // parts, tl.program_id(2) % parts
+    both, channel = batch * heads + head, tl.arange(0, DIM)
+    query, slot = (
+        tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), queries - 1),
+        both * slots + part * part_slots,
+    )
+    q = tl.load(q_ptr + (both * queries + query[:, None]) * DIM + channel[None, :])
+    q_scale = tl.load(q_scales_ptr + both * queries + query)
+    peak, total = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
+    unit, rest = peak, (granules - 1) // STEP * STEP
+    left, right = tl.zeros((ROWS, DIM // 2), tl.float32), tl.zeros((ROWS, DIM // 2), tl.float32)
+    for frame in range(part_slots):
+        at = (slot + frame) * granules
+        keys, values, notes = k_ptr + at * 16 * DIM, v_ptr + at * 16 * DIM, notes_ptr + at * 8
+        for first in range(0, rest, STEP):
+            left, right, peak, unit, total = _step(
+                q, q_scale, keys, values, notes, None, first, granules, 0, 0, left, right, peak, unit, total, DIM, ROWS,
+                STEP, True,
+            )  # fmt: skip
+        left, right, peak, unit, total = _step(
+            q, q_scale, keys, values, notes, None, rest, granules, 0, 0, left, right, peak, unit, total, DIM, ROWS,
+            STEP, False,
+        )  # fmt: skip
+
+    row = ((batch * all_parts + part) * queries + query) * heads + head
+    if logs_ptr is not None:
+        of_mean = tl.sum(q.to(tl.float32) * tl.load(means_ptr + slot * DIM + channel)[None, :], 1) * q_scale
+        tl.store(logs_ptr + row, unit + tl.log2(total) + of_mean)
+    for half in tl.static_range(2):
+        column = half * (DIM // 2) + tl.arange(0, DIM // 2)[None, :]
+        range_ptr = ranges_ptr + (slot * DIM + column) * 2
+        out = (right if half else left) * (1 / total)[:, None] * tl.load(range_ptr) + tl.load(range_ptr + 1)
+        tl.store(out_ptr + row[:, None] * DIM + column, out)
+
+
 @functools.lru_cache(maxsize=64)
 def _list_sizes(counts: tuple[int, ...]) -> tuple[int, int, int, int, int]:
     """As `Tiling.sizes`, with granules for tokens."""
@@ -145,3 +193,16 @@ def attend(
         queries, packed.k.shape[2], len(counts[1]), *numbers, dim, rows, _STEP, num_warps=rows // 16, num_stages=3,
         enable_fp_fusion=True,
     )  # fmt: skip
+
+
+def attend_to_cache(packed: Packed, cache: Sequence[Tensor], seen: Sequence[range], out: Tensor) -> None:
+    """`cache` holds what `Packed.by_frame` gives."""
+    (batch, queries, heads, dim), (slots, granules), rows = out.shape, cache[0].shape[2:4], 2 * _ROWS
+    with in_parts(out, len(seen)) as (partial, logs):
+        for group in alike(seen):
+            number, first = group[0]
+            _attend_to_cache[triton.cdiv(queries, rows), heads, batch * len(group)](
+                packed.q, packed.q_scales, *(x[:, :, first.start] for x in cache), partial[:, number],
+                None if logs is None else logs[:, number], queries, granules, slots, len(first), len(group), len(seen),
+                dim, rows, _STEP, num_warps=rows // 16, num_stages=3, enable_fp_fusion=True,
+            )  # fmt: skip

@@ -58,7 +58,8 @@ class MiniMaxDecoder(nn.Module):
         self.blocks = nn.ModuleList(Block(config, width) for _ in range(config.decoder_num_layers))
         self.norm_out = nn.LayerNorm(width, config.decoder_norm_eps)
         self.head = nn.Linear(width, 3 * _FRAMES * config.stride**2)
-        self.qk_norm = PerHeadNorm(heads, head_dim, config.decoder_norm_eps)
+        turned = int(head_dim * config.decoder_rope_dim_ratio)
+        self.qk_norm = PerHeadNorm(heads, head_dim, config.decoder_norm_eps, (turned, head_dim - turned))
         del self.qk_norm.weight
 
     def finish(self) -> None:
@@ -67,12 +68,10 @@ class MiniMaxDecoder(nn.Module):
 
     def _turn(self, grid: torch.Size, device: torch.device) -> Callable[[Tensor], Tensor]:
         """Positions span -1 to 1 along each axis of a tile. The tokens after the grid's are not turned."""
-        head_dim = self.config.decoder_attention_head_dim
-        count = int(head_dim * self.config.decoder_rope_dim_ratio) // 6
+        head_dim, count = self.qk_norm.head_dim, self.qk_norm.halves[0] // 6
         positions = torch.cartesian_prod(*((2 * torch.arange(side, device=device) + 1) / side - 1 for side in grid))
         rates = 2 * math.pi / self.config.decoder_rope_theta ** (torch.arange(count, device=device) / count)
-        rope, order = rotation((positions[..., None] * rates).flatten(1), head_dim)
-        return functools.partial(self.qk_norm, rope=rope, order=order)
+        return functools.partial(self.qk_norm, rope=rotation((positions[..., None] * rates).flatten(1), head_dim))
 
     def _tiles(self, latents: Tensor) -> Tensor:
         """[tiles, frames, h, w, channels] to [tiles, 4 * frames, height, width, 3]."""

@@ -9,7 +9,7 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from vcore.attention import AttentionBackend, Call, Case, make_backend
+from vcore.attention import AttentionBackend, Call, Case, QKNorm, make_backend
 from vcore.dense import DenseOptions
 from vcore.errors import VcoreError
 from vcore.options import Options
@@ -19,6 +19,7 @@ CLIP_FRAMES = "clip frames"
 """A sampler that goes block by block puts the clip's length under this key of the attention's state."""
 ROLLOUT = "rollout"
 """A trainer that goes block by block puts this key there."""
+_OWN = "the inner backend's own cache"
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -60,6 +61,20 @@ class CausalOptions(DenseOptions):
             if not self.window or frame < self.window
             else self.sink + (frame - self.sink) % (self.window - self.sink)
         )
+
+    def written_together(self, block: range) -> list[range]:
+        """The slots that a block sees, in runs that each come from one block. They depend on its `phase` alone."""
+
+        def source(frame: int) -> tuple[bool, int]:
+            if frame >= block.start:
+                return False, 0
+            # Counted backwards, a long first block is cut up, and so looks like any that will follow it.
+            since = (self.first_block or self.frames_per_block) if frame < self.sink else block.start
+            return frame < self.sink, (frame - since) // self.frames_per_block
+
+        frames = sorted(itertools.chain(*self.visible(block.stop)), key=self.slot)
+        runs = (list(run) for _, run in itertools.groupby(frames, source))
+        return [range(self.slot(run[0]), self.slot(run[-1]) + 1) for run in runs]
 
     def phase(self, block: range) -> range:
         """The first block that writes the same slots of a full cache, or else the block itself."""
@@ -104,16 +119,30 @@ class Causal(AttentionBackend):
         return f"{self._unmasked.kernel(case)}, block by block"
 
     def warm_up(self, heads: int, head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
-        self._unmasked.warm_up(heads, head_dim, device, dtype)
+        if cache := self._unmasked.kv_cache(2):
+            x = torch.zeros(1, 128, heads, head_dim, device=device, dtype=dtype)
+            for seen in ([range(2)], [range(1), range(1, 2)]):
+                cache.attend(x, x, x, None, range(2), seen)
+        else:
+            self._unmasked.warm_up(heads, head_dim, device, dtype)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
+        return self.norm_and_attend(q, k, v, None, call)
+
+    def norm_and_attend(self, q: Tensor, k: Tensor, v: Tensor, norm: QKNorm | None, call: Call) -> Tensor:
         def attend(*block: Tensor) -> Tensor:
             q, k, v = (x.flatten(1, 2) for x in block)
             return self._unmasked.attend(q, k, v, call)
 
-        geometry = call.plan.case.geometry
-        q, k, v = (x.unflatten(1, (geometry.grid[0], -1)) for x in (q, k, v))
-        return self.by_block(attend, q, k, v, call.layer, call.state, geometry.first_frame)
+        options, state, geometry = self.options, call.state, call.plan.case.geometry
+        block = range(geometry.first_frame, geometry.first_frame + geometry.grid[0])
+        if CLIP_FRAMES in state and ROLLOUT not in state and (_OWN, call.layer) not in state:
+            state[_OWN, call.layer] = self._unmasked.kv_cache(options.cached_frames(state[CLIP_FRAMES]))
+        if cache := state.get((_OWN, call.layer)):
+            return cache.attend(q, k, v, norm, [*map(options.slot, block)], options.written_together(block))
+        q, k = norm(q, k) if norm else (q, k)
+        q, k, v = (x.unflatten(1, (len(block), -1)) for x in (q, k, v))
+        return self.by_block(attend, q, k, v, call.layer, state, block.start)
 
     def by_block(
         self, attend: Attend, q: Tensor, k: Tensor, v: Tensor, layer: Hashable, state: dict[Any, Any], first: int
