@@ -171,3 +171,15 @@ def test_a_gpu_enforces_the_cap_and_lifts_it_afterwards(tiny):
     hook.remove()
     assert torch.cuda.get_per_process_memory_fraction() == pytest.approx(before)
     assert np.array_equal(pipe.generate("a ball", **SMALL).frames, expected)
+
+
+def test_a_part_that_must_load_again_is_built_before_the_dit_has_finished(tiny, monkeypatch):
+    pipe, events = vcore.load(tiny()), []
+    store, settings = pipe._engine.store, SMALL | {"num_inference_steps": 1}
+    first, build = pipe.generate("a ball", **settings), store._build
+    monkeypatch.setattr(store, "_build", lambda: events.append("build") or build())
+    pipe.generate("a ball", **settings)
+    assert not events
+    store._drop("decoder")
+    again = pipe.generate("a ball", **settings, callback=lambda progress: events.append(progress.stage))
+    assert events[:3] == ["denoise", "build", "load"] and np.array_equal(first.frames, again.frames)

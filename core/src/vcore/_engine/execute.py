@@ -1,6 +1,7 @@
 """Runs one request through the stages, checking and timing them."""
 
 import dataclasses
+import itertools
 import threading
 import time
 from collections import deque
@@ -192,12 +193,19 @@ class Execution:
         calls = [(getattr(v, check), key, value) for v in self._components.validators for key, value in values.items()]
         report((p for call, key, value in calls for p in call(stage, key, value, self.request)), stage.name)
 
+    def _wait_for(self, stage: Stage) -> None:
+        """A DiT leaves the device a long queue, behind which the later stages' parts can be built."""
+        if not self.store.targets.keys().isdisjoint(stage.uses):
+            _, *later = itertools.dropwhile(lambda other: other is not stage, self.plan.stages)
+            self.store.build_ahead(name for other in later for name in other.uses)
+        self.runtime.synchronize()
+
     def _produced(self, stage: Stage, key: Field[Any], chunks: Iterator[Any]) -> Iterator[Any]:
         while True:
             with self._inside(stage):
                 chunk = next(chunks, None)
                 if chunk is None or isinstance(chunk, Tensor):
-                    self.runtime.synchronize()
+                    self._wait_for(stage)
                 self._checks.read(wait=chunk is None)
                 if chunk is None:
                     return self._release(stage, stage.uses)
@@ -241,7 +249,7 @@ class Execution:
                 stage.run(State(stage, values), self)
                 unset = [key.name for key in stage.provides if key not in values]
                 report((Problem(name, "the stage to set it", "nothing") for name in unset), stage.name)
-                self.runtime.synchronize()
+                self._wait_for(stage)
                 self._checks.read(wait=True)
                 self._check("check_output", stage, {key: values[key] for key in stage.provides if not key.streamed})
             streams = {key: iter(values[key]) for key in stage.provides if key.streamed}

@@ -8,7 +8,7 @@ import functools
 import gc
 import itertools
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -172,6 +172,10 @@ class Store:
             log.warning(self._components.backend.without_weights)
             self.footprints |= self._measure(fetched)
         return parts
+
+    def build_ahead(self, names: Iterable[str]) -> None:
+        """Build those that must load again. That may take a second, but needs no device, which can work meanwhile."""
+        self._unloaded([name for name in names if name in self._started and name not in self._loaded])
 
     def _measure(self, parts: Mapping[str, Part]) -> dict[str, Footprint]:
         sizes = {
