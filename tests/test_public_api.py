@@ -76,7 +76,7 @@ vcore_attn_sta: sliding_tile_attention
 vcore_attn_vsa: video_sparse_attention
 vcore_block_sparse: KernelChoice Tiling block_sparse_attention check_inputs choose_kernel kernel_name obstacle
     pool_tiles routed_attention three_sizes tile_inputs tile_video top_tiles with_text
-vcore_block_sparse.int8: Precision dense_int8 fast_options int8_kernel int8_obstacle quantised
+vcore_block_sparse.int8: Int8Cache Precision dense_int8 fast_options int8_kernel int8_obstacle quantised
 vcore_demo: DECODER FOLDER
 vcore_demo.game: KEYS World obeyed
 vcore_demo.judge: judge
