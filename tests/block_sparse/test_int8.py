@@ -113,20 +113,22 @@ def test_the_fused_norm_and_the_tiles_means(kernel, dtype, dim, family):
 
 
 @every_path
-@pytest.mark.parametrize("tokens", [70, *([1560] if DEVICE == "cuda" else [])])
-def test_a_cache_follows_keys_and_values_that_drift(kernel, dtype, dim, tokens):
-    """Each block has its own offset of the keys, and values far outside the last one's range."""
+@pytest.mark.parametrize(("tokens", "queries"), [(70, 37), *([(1560, 8000)] if DEVICE == "cuda" else [])])
+def test_a_cache_follows_keys_and_values_that_drift(kernel, dtype, dim, tokens, queries):
+    """Each block has its own offset of the keys, and values far outside the last one's range, or all alike."""
     torch.manual_seed(0)
     caches, kept = [Int8Cache(5, name) for name in (kernel, "torch")], torch.zeros(2, 2, 5, tokens, 2, dim).to(DEVICE)
     steps = [([0, 1], [(0, 2)]), ([2, 3], [(0, 2), (2, 4)]), ([4, 1], [(0, 1), (1, 2), (2, 4), (4, 5)])]
     shared = 30 * torch.randn(dim, device=DEVICE)
     for number, (slots, seen) in enumerate(steps):
-        q, k, v = (x.float() for x in torch.randn(3, 2, 2 * tokens, 2, dim, device=DEVICE))
+        q, (k, v) = torch.randn(2, queries, 2, dim).to(DEVICE), torch.randn(2, 2, 2 * tokens, 2, dim).to(DEVICE)
         k, v = k + shared + torch.randn(dim, device=DEVICE), (v + number) * 3**number
-        q, k, v = (x.to(dtype) for x in (q[:, :37], k, v))
+        v[..., number] = 5
+        q, k, v = (x.to(dtype) for x in (q, k, v))
         kept[:, :, slots] = torch.stack([k, v]).unflatten(2, (2, tokens)).float()
-        out, simulated = (x.attend(q, k, v, None, slots, [range(*run) for run in seen]) for x in caches)
-        assert error(out, exact(q, *kept[:, :, : seen[-1][1]].flatten(2, 3))) < 0.02
+        rest = None, slots, [range(*run) for run in seen]
+        out, simulated = caches[0].attend(q, k, v, *rest), caches[1].attend(q.float(), k.float(), v.float(), *rest)
+        assert error(out[:, ::7], exact(q[:, ::7], *kept[:, :, : seen[-1][1]].flatten(2, 3))) < 0.02
         assert error(out, simulated) <= APART.get(kernel, 0)
 
 

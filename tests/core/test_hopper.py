@@ -13,7 +13,7 @@ RECIPES = {
     "dense": (attention.SOURCE, *hopper.attend_resources(128, 128), {"BLOCK": 128, "DIM": 128}),
     **{name: recipe(name, 64, 128) for name in ("forward", "queries", "keys")},
     **{f"int8 by {rows}": int8.recipe(rows) for rows in int8.SHAPES},
-    "int8 on a cache": int8.recipe(192, cached=True),
+    "int8 on a cache": (int8.CACHE_SOURCE, *int8.recipe(192)[1:3], {**int8.recipe(192)[3], "MOST_PARTS": 64}),
     **{
         f"quantiser, {name}": (rotate.SOURCE, 256, 0, {**rotate.variant(None), "HEAD": 16, **dict.fromkeys(on, 1)})
         for name, on in {"plain": (), "by head": ("PER_HEAD", "ORDERED"), "by angles": ("ORDERED", "ANGLES")}.items()

@@ -1,7 +1,6 @@
 """Attention to several parts of the keys, one at a time, and the merging of their results."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -39,9 +38,3 @@ def in_parts(out: Tensor, parts: int) -> Iterator[tuple[Tensor, Tensor | None]]:
     _merge[triton.cdiv(queries * heads, 16), batch](
         partial, logs, out, queries * heads, parts, dim, enable_fp_fusion=True
     )
-
-
-def alike(seen: Sequence[range]) -> Iterator[list[tuple[int, range]]]:
-    """Numbered ranges, in groups that one launch can take: of one length, and each straight after the last."""
-    groups = itertools.groupby(enumerate(seen), lambda x: (len(x[1]), x[1].start - x[0] * len(x[1])))
-    return (list(group) for _, group in groups)

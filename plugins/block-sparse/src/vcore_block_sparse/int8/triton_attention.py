@@ -4,15 +4,16 @@ Triton multiplies only signed bytes, so here the softmax weights have 127 levels
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from vcore_block_sparse.int8.granules import GRANULE, granule_starts, run_table
-from vcore_block_sparse.int8.parts import alike, in_parts
+from vcore_block_sparse.int8.parts import in_parts
 from vcore_block_sparse.int8.quantise import Packed
 from vcore_block_sparse.int8.triton_granules import run_at, to_byte
 from vcore_block_sparse.key_lists import key_lists
@@ -195,11 +196,17 @@ def attend(
     )  # fmt: skip
 
 
+def _alike(seen: Sequence[range]) -> Iterator[list[tuple[int, range]]]:
+    """Numbered ranges, in groups that one launch can take: of one length, and each straight after the last."""
+    groups = itertools.groupby(enumerate(seen), lambda x: (len(x[1]), x[1].start - x[0] * len(x[1])))
+    return (list(group) for _, group in groups)
+
+
 def attend_to_cache(packed: Packed, cache: Sequence[Tensor], seen: Sequence[range], out: Tensor) -> None:
     """`cache` holds what `Packed.by_frame` gives."""
     (batch, queries, heads, dim), (slots, granules), rows = out.shape, cache[0].shape[2:4], 2 * _ROWS
     with in_parts(out, len(seen)) as (partial, logs):
-        for group in alike(seen):
+        for group in _alike(seen):
             number, first = group[0]
             _attend_to_cache[triton.cdiv(queries, rows), heads, batch * len(group)](
                 packed.q, packed.q_scales, *(x[:, :, first.start] for x in cache), partial[:, number],
