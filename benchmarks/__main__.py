@@ -25,6 +25,7 @@ SUITES = {
     "h3_lora": "cuda",
     "wan_dmd2": "cuda",
     "stepvideo": "cuda",
+    "fasth3": "cuda",
     "minimax": "cuda",
     "ltx2": "cuda",
     "hunyuan": "cuda",

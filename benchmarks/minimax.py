@@ -1,4 +1,4 @@
-"""MiniMax-H3 and FastH3 at 124 x 768 x 1344: forwards and decoding beside diffusers, and whole runs."""
+"""MiniMax-H3 and FastH3 at 124 x 768 x 1344: forwards and decoding beside diffusers, and a capped run."""
 
 import dataclasses
 import gc
@@ -147,26 +147,13 @@ def decoding(folder: Path) -> Iterator[Row]:
         yield Row(f"The frames in {precision.upper()}, against exact", "dB", 10 * float((4 / squared).log10()))
 
 
-def whole_run(folder: Path, file: Path) -> Iterator[Row]:
-    timings: dict[str, float] = {}
-    with vcore.Pipeline(folder, fast=True) as pipe:
-
-        def make() -> None:
-            (stream := pipe.stream(PROMPT, seed=0, **SIZE)).save(file, overwrite=True)
-            timings.update(stream.timings)
-
-        yield Row("FastH3 with --fast, prompt to MP4, warm", "s", *race(make, rounds=1))
-    for stage, seconds in timings.items():
-        yield Row(f"Of that, the stage {stage}", "s", seconds)
-
-
 def capped_run(folder: Path) -> Iterator[Row]:
     videos: list[vcore.Video] = []
     for cap in (None, CAP):
         release()
         with vcore.Pipeline(folder, fast=True, max_memory=cap) as pipe:
             seconds = once(lambda: videos.append(pipe.generate(PROMPT, seed=0, **CAPPED_SIZE)))
-    title, (free, capped) = f"The same at 124 x 480 x 864 under {CAP} GiB", videos
+    title, (free, capped) = f"FastH3 with --fast at 124 x 480 x 864 under {CAP} GiB", videos
     differing = np.sum(free.frames != capped.frames) + np.sum(free.audio != capped.audio)
     yield Row(f"{title}: peak memory", "GiB", process_peak(), limit=CAP)
     yield Row(f"{title}: loading and generating", "s", seconds)
@@ -177,6 +164,4 @@ def measure(bench: Bench) -> Iterator[Row]:
     folder = save_fasth3(bench.scratch / "minimax")
     yield from forwards(folder)
     yield from decoding(folder)
-    release()
-    yield from whole_run(folder, bench.scratch / "minimax.mp4")
     yield from capped_run(folder)

@@ -62,6 +62,11 @@ def _parts(jobs: int, steps: int, blocks: int) -> int:
     return min(range(1, min(steps, 4) + 1), key=lambda n: -(-jobs * n // blocks) * (steps / n + _JOB_STEPS * min(n, 2)))
 
 
+def _whole_heads(heads: int, jobs_each: int, blocks: int) -> int:
+    """Those whose jobs fit in full rounds of the multiprocessors."""
+    return heads * jobs_each // blocks * blocks // jobs_each
+
+
 def _launch(kernel: hopper.Kernel, tensors: Sequence[Tensor | None], numbers: bytes) -> None:
     """`Inputs` has these tensors, a counter of jobs, and the numbers."""
     tensors = [*tensors, torch.zeros(1, dtype=torch.int32, device=kernel.device)]
@@ -95,8 +100,7 @@ def attend_to_cache(packed: Packed, cache: Sequence[Tensor], seen: Sequence[rang
     """`cache` holds what `Packed.by_frame` gives."""
     (batch, queries, heads, _), (slots, granules), blocks = out.shape, cache[0].shape[2:4], _blocks(out.device)
     count, most = -(-queries // max(SHAPES)), max(_MOST_PARTS, 1 << (slots - 1).bit_length())
-    # The heads whose jobs fill whole rounds of the multiprocessors.
-    whole = heads if len(seen) == 1 else batch * heads * count // blocks * blocks // (batch * count)
+    whole = heads if len(seen) == 1 else _whole_heads(heads, batch * count, blocks)
     jobs = batch * count * (whole + (heads - whole) * len(seen)), batch * count * whole
     bounds = [bound for part in seen for bound in (part.start, part.stop)] + [0, 0] * (most - len(seen))
     numbers = struct.pack(f"9i{2 * most}h", *jobs, count, heads, whole, queries, slots, granules, len(seen), *bounds)

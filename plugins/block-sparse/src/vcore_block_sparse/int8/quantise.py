@@ -104,7 +104,9 @@ class Packed:
 
     def by_frame(self, frames: int, on_hopper: bool) -> list[Tensor]:
         """The keys, values, notes, ranges and rotated mean key, each [batch, heads, frames, ...], for a cache."""
-        shared = self.v_ranges, self.k_mean @ rotation(self.q.shape[-1], self.q.device, on_hopper)
+        # cuBLAS takes ten times as long over so small a product.
+        matrix = rotation(self.q.shape[-1], self.q.device, on_hopper)
+        shared = self.v_ranges, (self.k_mean[:, :, None] * matrix).sum(-1)
         own = [x.unflatten(2, (frames, -1)) for x in (self.k, self.v, self.notes)]
         return own + [x.unsqueeze(2).expand(-1, -1, frames, *x.shape[2:]) for x in shared]
 

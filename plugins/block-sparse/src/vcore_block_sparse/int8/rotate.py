@@ -118,9 +118,9 @@ def variant(layer: HeadNorm | PerHeadNorm | None) -> dict[str, bool]:
 
 @functools.cache
 def rotation(dim: int, device: torch.device, on_hopper: bool) -> Tensor:
-    """The matrix that a kernel applies, in float32, with its columns in the order of the bytes that it writes."""
+    """The matrix that a kernel applies, in float32, with its rows in the order of the bytes that it writes."""
     matrix = hadamard(dim, device, torch.float32)
-    return matrix.unflatten(1, (4, 4, 8)).transpose(1, 2).flatten(1) if on_hopper else matrix
+    return matrix.unflatten(0, (4, 4, 8)).transpose(0, 1).flatten(0, 2) if on_hopper else matrix
 
 
 @functools.cache
