@@ -137,7 +137,7 @@ def rotate_and_round(
     rest: tuple[Tensor | None, Tensor | None, float, int] = None, None, 0.0, 0
     if norm:
         layer, for_text = (norm.q, norm.text_q or norm.q) if mean is None else (norm.k, norm.text_k or norm.k)
-        gain, rope, eps = layer.weight.to(x.dtype), norm.rope.contiguous(), layer.eps
+        gain, rope, eps = layer.weight.to(x.dtype), norm.rope.float().contiguous(), layer.eps
         order = pair_order(layer.halves, x.device) if layer.halves else None
         rest = order, gain if for_text is layer else for_text.weight.to(x.dtype), for_text.eps, len(rope)
     numbers, kind = (tokens, eps, math.log2(math.e) / dim**1.5, heads), variant(layer)
