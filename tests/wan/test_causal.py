@@ -203,8 +203,8 @@ def test_recorded_passes_give_the_same_frames_with_two_streams_at_once(tmp_path,
     from benchmarks import full_size
 
     folder = shutil.copytree(vcore_demo.FOLDER, tmp_path / "model")
-    full_size.enlarge(folder, {"transformer": {"attention_head_dim": 128, "num_attention_heads": 2}})
-    kernel = {"PyTorch's attention": "torch", "Triton's int8": "triton"}.get(case, "auto")
+    head_dim, kernel = 64 if "Triton" in case else 128, "torch" if "PyTorch" in case else "auto"
+    full_size.enlarge(folder, {"transformer": {"attention_head_dim": head_dim, "num_attention_heads": 2}})
     layout = {"window": 7, "sink": 1, "kernel": kernel, "precision": "int8" if "int8" in case else "exact"}
     options = {"attention_options": layout, "kernels": "triton", "quantize": "fp8" if case == "fp8" else None}
     forward = WanDiT.forward
