@@ -7,13 +7,12 @@ import torch
 
 import vcore
 from benchmarks import full_size
-from benchmarks.harness import Bench, Row, once, process_peak
+from benchmarks.harness import CARD_GIB, Bench, Row, once, process_peak
 from tests.stepvideo.tiny import save_configs, save_tokenizers
 from vcore.attention import Attention, Case
 from vcore_attn_sta.backend import STA, STAOptions
 
 SIZE, STA_SIZE = ({"num_frames": 204, "height": height, "width": width} for height, width in ((544, 992), (768, 768)))
-CARD_GIB = 79
 
 
 def measure(bench: Bench) -> Iterator[Row]:

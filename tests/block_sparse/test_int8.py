@@ -99,7 +99,8 @@ def norm_of(family, heads, tokens, dim, dtype):
 @pytest.mark.parametrize("family", ["wan", "hunyuan", "minimax", "stepvideo", "ltx2", "odd"])
 def test_the_fused_norm_and_the_tiles_means(kernel, dtype, dim, family):
     torch.manual_seed(0)
-    heads, grid = (7, (3, 10, 9)) if DEVICE == "cuda" else (2, (1, 5, 9))
+    interpreted = (3, (3, 10, 9)) if family == "wan" else (2, (1, 5, 9))
+    heads, grid = (7, (3, 10, 9)) if DEVICE == "cuda" else interpreted
     tiling, tokens = tile_video(grid, (4, 4, 4), torch.device(DEVICE)), math.prod(grid)
     norm, [fused] = norm_of(family, heads, tokens, dim, dtype), random_inputs(1, (2, tokens, 3 * heads, dim), dtype)
     q, k, v = fused.unflatten(2, (heads, 3)).unbind(3) if family == "stepvideo" else fused.chunk(3, 2)

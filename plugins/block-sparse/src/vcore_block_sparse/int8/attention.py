@@ -150,8 +150,7 @@ def dense_int8(q: Tensor, k: Tensor, v: Tensor, norm: QKNorm | None = None, kern
 class Int8Cache:
     """A `KVCache` in 8 bits. The frames of one call are quantised together, and never again.
 
-    So they have their own mean key and ranges of values, which suit them however far a stream drifts. Each range of
-    slots is attended to alone, and the results are weighed by their sums.
+    So they have their own mean key and ranges of values, which suit them however far a stream drifts.
     """
 
     def __init__(self, frames: int, kernel: str = "auto") -> None:

@@ -83,8 +83,8 @@ def attend(
     out: Tensor,
 ) -> None:
     (batch, queries, heads, _), device, tiles, rows = out.shape, out.device, len(counts[1]), _rows(counts[0])
-    (runs, count), granules, plain = run_table(counts[0], rows, device), packed.k.shape[2], mask is coarse is None
-    parts = _parts(batch * heads * count, -(-granules // STEP), _blocks(device)) if plain else 1
+    (runs, count), granules, blocks = run_table(counts[0], rows, device), packed.k.shape[2], _blocks(device)
+    parts = _parts(batch * heads * count, -(-granules // STEP), blocks) if mask is None and coarse is None else 1
     tensors = [packed.q, packed.q_scales, packed.k, packed.v, packed.notes, packed.v_ranges, mask]
     tensors += [None if tiles == 1 else granule_starts(counts[1], device), runs, gate, coarse]
     masks, head_masks = (1, 1) if mask is None else mask.shape[:2]

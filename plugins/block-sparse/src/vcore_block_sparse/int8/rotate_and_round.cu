@@ -1,10 +1,10 @@
-// The Hopper form of quantise.py's `_rotate_and_round`, for heads of 128. Triton moves each head between layouts
+// The Hopper form of rotate.py's `_rotate_and_round`, for heads of 128. Triton moves each head between layouts
 // several times, and takes five times as long.
 //
 // A block takes one granule. A warp has 8 of its slots and every fourth head, and a thread has the channels
 // 32 i + 8 quad + e of one slot. They are written side by side, which no product can tell, as queries and keys agree.
 //
-// HEAD is a head's stride. PER_HEAD, ORDERED and ANGLES give the kind of norm, as `variant` in quantise.py works it out.
+// HEAD is a head's stride. PER_HEAD, ORDERED and ANGLES give the kind of norm, as `variant` in rotate.py works it out.
 
 constexpr int DIM = 128, OWN = 32, LANES = 4;
 

@@ -135,10 +135,8 @@ def _attend_to_cache(
     head, heads = tl.program_id(1), tl.num_programs(1)
     batch, part = tl.program_id(2).to(tl.int64) // parts, tl.program_id(2) % parts
     both, channel = batch * heads + head, tl.arange(0, DIM)
-    query, slot = (
-        tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), queries - 1),
-        both * slots + part * part_slots,
-    )
+    query = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), queries - 1)
+    slot = both * slots + part * part_slots
     q = tl.load(q_ptr + (both * queries + query[:, None]) * DIM + channel[None, :])
     q_scale = tl.load(q_scales_ptr + both * queries + query)
     peak, total = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
